@@ -1,0 +1,155 @@
+"""DBCache, decided and forecast by the cache-dit library (github.com/vipshop/cache-dit).
+
+`cache_dit.enable_cache` replaces a model's block list, which fails on ComfyUI's FLUX and loses
+Wan's between-block patches. So each stream drives the library's context manager itself.
+"""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, ClassVar
+
+import torch
+
+from .decision import Decision, Reason, Tokens, storage_device
+
+CALIBRATORS = ("none", "taylorseer", "dmd", "foca")
+SCM_PRESETS = ("none", "slow", "medium", "fast", "ultra")
+SCM_POLICIES = ("dynamic", "static")
+
+
+@dataclass(frozen=True)
+class CacheDiTConfig:
+    name: ClassVar[str] = "Cache-DiT"
+
+    Fn: int = 1
+    Bn: int = 0
+    warmup: int = 4
+    rdt: float = 0.24
+    max_continuous_cached_steps: int = 3
+    calibrator: str = "none"
+    taylorseer_order: int = 1
+    max_cached_steps: int = -1
+    scm_preset: str = "none"
+    scm_policy: str = "dynamic"
+    cache_device: str = "default"
+
+    def __post_init__(self) -> None:
+        for field, least in (("Fn", 1), ("Bn", 0), ("warmup", 0), ("rdt", 0)):
+            if not getattr(self, field) >= least:
+                raise ValueError(f"{field} must be {least} or more, not {getattr(self, field)}.")
+        choices = {"calibrator": CALIBRATORS, "scm_preset": SCM_PRESETS, "scm_policy": SCM_POLICIES}
+        for field, allowed in choices.items():
+            if getattr(self, field) not in allowed:
+                raise ValueError(f"{field} must be one of {allowed}, not {getattr(self, field)!r}.")
+        if self.scm_policy == "static" and self.scm_preset == "none":
+            raise ValueError("scm_policy 'static' follows a preset: choose an scm_preset.")
+
+
+def library() -> ModuleType:
+    """Imported on first use, because it takes seconds."""
+    try:
+        import cache_dit.caching
+    except ImportError as error:
+        raise RuntimeError(
+            f"Apply Cache-DiT needs the cache-dit library, which did not import ({error}). "
+            "Install Slipstream's requirements.txt with the Python that runs ComfyUI."
+        ) from error
+    return cache_dit.caching
+
+
+def computed_steps(config: CacheDiTConfig, steps: int) -> list[bool]:
+    """For each sampler step, whether it must compute. As in cache-dit, a preset replaces warmup."""
+    if config.scm_preset == "none":
+        return [step < config.warmup for step in range(steps)]
+    if steps < 8 and steps not in (4, 6):
+        raise ValueError(
+            f"cache-dit's SCM presets need 4, 6, or at least 8 steps, and this sampler runs "
+            f"{steps}. Set scm_preset to 'none', or change the steps."
+        )
+    mask = library().steps_mask(total_steps=steps, mask_policy=config.scm_preset)
+    return [bool(entry) for entry in mask]
+
+
+def calibrator_config(config: CacheDiTConfig) -> Any:
+    if config.calibrator == "taylorseer":
+        return library().TaylorSeerCalibratorConfig(taylorseer_order=config.taylorseer_order)
+    if config.calibrator == "dmd":
+        return library().DMDCalibratorConfig()
+    return library().FoCaCalibratorConfig() if config.calibrator == "foca" else None
+
+
+class CacheDiT:
+    def __init__(self, config: CacheDiTConfig, must_compute: list[bool]) -> None:
+        self._config = config
+        self._must_compute = must_compute
+        self._probe: torch.Tensor | None = None
+        self._has_text = False
+        # The library counts calls, not sampler steps, so its mask grows by one entry a call.
+        self._mask: list[int] = []
+        settings = library().DBCacheConfig(
+            Fn_compute_blocks=config.Fn,
+            Bn_compute_blocks=config.Bn,
+            residual_diff_threshold=config.rdt,
+            max_warmup_steps=0,
+            max_cached_steps=config.max_cached_steps,
+            max_continuous_cached_steps=config.max_continuous_cached_steps,
+            enable_separate_cfg=False,  # it goes by call parity; our streams are already apart
+            steps_computation_mask=self._mask,
+            steps_computation_policy=config.scm_policy,
+        )
+        self._manager = library().CachedContextManager()
+        self._manager.new_context(
+            name="stream", cache_config=settings, calibrator_config=calibrator_config(config)
+        )
+        self._manager.set_context("stream")
+
+    def decide(self, probe: torch.Tensor, step: int) -> Decision:
+        manager = self._manager
+        forced = self._forced(step)
+        self._mask.append(int(forced is not None))
+        manager.mark_step_begin()
+        if forced is None and self._probe is not None:
+            manager.set_Fn_buffer(self._probe.to(probe.device))
+        reuse = manager.can_cache(probe)
+        manager.remove_buffer("Fn_buffer")
+        if reuse:
+            manager.add_cached_step()
+        else:
+            self._probe = self._stored(probe)
+            # Dropped now, the old residual makes room for the new one.
+            manager.get_context().clear_buffers()
+        distance = manager.get_current_step_residual_diff()
+        reason = forced or self._reason(reuse, measured=distance is not None)
+        # The library marks "not measured" with negative distances.
+        real = distance is not None and 0 <= distance < math.inf
+        return Decision(reason, distance if real else None, self._config.rdt)
+
+    def _forced(self, step: int) -> Reason | None:
+        if self._must_compute[step]:
+            return Reason.WARMUP if self._config.scm_preset == "none" else Reason.SCHEDULED_COMPUTE
+        return Reason.NO_HISTORY if self._probe is None else None
+
+    @staticmethod
+    def _reason(reuse: bool, measured: bool) -> Reason:
+        if reuse:
+            return Reason.BELOW_THRESHOLD if measured else Reason.SCHEDULED_REUSE
+        return Reason.ABOVE_THRESHOLD if measured else Reason.SKIP_LIMIT
+
+    def _stored(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(storage_device(self._config.cache_device, tensor))
+
+    def remember(self, residual: Tokens) -> None:
+        self._manager.set_Bn_buffer(self._stored(residual.image))
+        if residual.text is not None:
+            self._has_text = True
+            self._manager.set_Bn_encoder_buffer(self._stored(residual.text))
+        if self._config.calibrator == "taylorseer":
+            # The library keeps the previous derivatives, and never reads them again.
+            for calibrator in self._manager.get_calibrator():
+                for series in calibrator.states.values():
+                    series.state["dY_prev"] = [None] * series.order
+
+    def recall(self) -> Tokens:
+        text = self._manager.get_Bn_encoder_buffer() if self._has_text else None
+        return Tokens(self._manager.get_Bn_buffer(), text)

@@ -1,0 +1,92 @@
+"""TeaCache's published polynomials.
+
+From github.com/ali-vilab/TeaCache at 7c10efc; Kontext's polynomial and the suggested
+thresholds are from github.com/welltop-cn/ComfyUI-TeaCache at 91dff8e, whose names these keep.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+import numpy as np
+
+
+class Signal(str, Enum):
+    """The tensor whose change from step to step a polynomial was fitted on."""
+
+    MODULATED_INPUT = "modulated_input"
+    TIME_EMBEDDING = "time_embedding"
+    TIME_PROJECTION = "time_projection"
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    family: str
+    signal: Signal
+    coefficients: tuple[float, ...]  # highest degree first
+    suggested_threshold: float
+    warmup: int = 1
+    computes_last_step: bool = True
+
+    @cached_property
+    def limit(self) -> float:
+        """Where the fit turns down for good, and would call a larger change a smaller one."""
+        if self.coefficients[0] >= 0:
+            return float("inf")
+        turns = np.roots(np.polyder(self.coefficients))
+        return float(max((turn.real for turn in turns if abs(turn.imag) < 1e-9), default=0.0))
+
+    def estimate(self, change: float) -> float | None:
+        """The output's relative change for this change of the signal; None out of range."""
+        value = float(np.polyval(self.coefficients, change))
+        return value if value >= 0 and change <= self.limit else None
+
+
+def _flux(threshold: float, *coefficients: float) -> Polynomial:
+    return Polynomial("FLUX.1", Signal.MODULATED_INPUT, coefficients, threshold)
+
+
+def _wan(threshold: float, *coefficients: float) -> Polynomial:
+    return Polynomial("Wan", Signal.TIME_EMBEDDING, coefficients, threshold)
+
+
+def _wan_retention(threshold: float, *coefficients: float) -> Polynomial:
+    return Polynomial(
+        "Wan", Signal.TIME_PROJECTION, coefficients, threshold, warmup=5, computes_last_step=False
+    )
+
+
+POLYNOMIALS = {
+    "flux": _flux(0.4, 498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861),
+    "flux-kontext": _flux(0.22, -1046.55119, 312.563399, -16.9500694, 0.410995971, 0.0374537863),
+    "wan2.1_t2v_1.3B": _wan(0.08, 2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774),
+    "wan2.1_t2v_14B": _wan(
+        0.2, -5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404
+    ),
+    "wan2.1_i2v_480p_14B": _wan(0.26, -302.33167, 223.948934, -52.546397, 5.8734844, -0.201973289),
+    "wan2.1_i2v_720p_14B": _wan(
+        0.25, -114.36346466, 65.26524496, -18.82220707, 4.91518089, -0.23412683
+    ),
+    "wan2.1_t2v_1.3B_ret_mode": _wan_retention(
+        0.15, -52186.2437, 9230.41404, -528.275948, 13.6987616, -0.0499875664
+    ),
+    "wan2.1_t2v_14B_ret_mode": _wan_retention(
+        0.2, -303318.725, 49053.7029, -2655.30556, 58.7365115, -0.315583525
+    ),
+    "wan2.1_i2v_480p_14B_ret_mode": _wan_retention(
+        0.3, 257151.496, -35422.9917, 1402.86849, -13.5890334, 0.132517977
+    ),
+    "wan2.1_i2v_720p_14B_ret_mode": _wan_retention(
+        0.3, 8107.0546, 2133.93892, -372.934672, 16.6203073, -0.0417769401
+    ),
+}
+
+# Old workflows hold these names too. They load, and then say that the model is unsupported.
+UNSUPPORTED_NAMES = (
+    "hunyuan_video",
+    "ltxv",
+    "lumina_2",
+    "hidream_i1_full",
+    "hidream_i1_dev",
+    "hidream_i1_fast",
+)

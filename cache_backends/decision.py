@@ -1,0 +1,67 @@
+"""What every cache shares: its verdict on a model call, and the distance behind it."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Reason(str, Enum):
+    """Why a call was computed or reused. Reports store the values."""
+
+    BELOW_THRESHOLD = "below_threshold"
+    SCHEDULED_REUSE = "scheduled_reuse"
+    ABOVE_THRESHOLD = "above_threshold"
+    NO_CACHE = "no_cache"
+    DISABLED = "disabled"
+    WARMUP = "warmup"
+    NO_HISTORY = "no_history"
+    LAST_STEP = "last_step"
+    OUTSIDE_WINDOW = "outside_window"
+    SCHEDULED_COMPUTE = "scheduled_compute"
+    SKIP_LIMIT = "skip_limit"
+    OUT_OF_RANGE = "out_of_range"
+    HOOKS_NOT_CALLED = "hooks_not_called"
+    OUTSIDE_GUIDER = "outside_guider"
+    UNSUPPORTED_MODEL = "unsupported_model"
+
+
+@dataclass(frozen=True)
+class Decision:
+    reason: Reason
+    distance: float | None = None
+    threshold: float | None = None
+
+    @property
+    def reuse(self) -> bool:
+        return self.reason in (Reason.BELOW_THRESHOLD, Reason.SCHEDULED_REUSE)
+
+
+class Tokens(NamedTuple):
+    """A transformer's hidden state between two blocks, or a difference of two."""
+
+    image: torch.Tensor
+    text: torch.Tensor | None = None
+
+
+class SpanCache(Protocol):
+    """One stream's memory of what a span of blocks adds to its input."""
+
+    def decide(self, probe: torch.Tensor, step: int) -> Decision: ...
+
+    def remember(self, residual: Tokens) -> None:
+        """Follows every decision to compute. The cache takes the tensors over."""
+
+    def recall(self) -> Tokens:
+        """Follows every decision to reuse. The caller must not write to the result."""
+
+
+def l1_sums(current: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
+    """Numerator and denominator of the relative L1 distance, still on the device."""
+    change = (current - previous).abs_().sum(dtype=torch.float32)
+    return torch.stack([change, previous.abs().sum(dtype=torch.float32)])
+
+
+def storage_device(cache_device: str, tensor: torch.Tensor) -> torch.device:
+    return torch.device("cpu") if cache_device == "cpu" else tensor.device

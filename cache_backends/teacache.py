@@ -1,0 +1,135 @@
+"""TeaCache (Liu et al., arXiv:2411.19108): reuse the blocks' residual while the estimated
+change of the output, summed since the last computed step, stays under a threshold."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from .coefficients import Polynomial
+from .decision import Decision, Reason, Tokens, l1_sums, storage_device
+
+AUTO = "auto"
+SELF_CALIBRATING = "self-calibrating"
+SKETCH_STRIDE = 32  # self-calibration watches one channel in this many
+
+
+@dataclass(frozen=True)
+class TeaCacheConfig:
+    name: ClassVar[str] = "TeaCache"
+
+    model_type: str = AUTO
+    rel_l1_thresh: float = 0.25
+    start_percent: float = 0.0
+    end_percent: float = 1.0
+    cache_device: str = "default"
+    max_consecutive_skips: int = 3
+
+    def __post_init__(self) -> None:
+        if not self.rel_l1_thresh >= 0:
+            raise ValueError(f"rel_l1_thresh must be 0 or more, not {self.rel_l1_thresh}.")
+        if not self.start_percent <= self.end_percent:
+            raise ValueError(
+                f"start_percent ({self.start_percent}) is after end_percent ({self.end_percent}), "
+                "so no step could be skipped. Swap them."
+            )
+
+
+class SelfCalibration:
+    """Stands in for a polynomial: a line through zero, refitted at every computed step."""
+
+    warmup = 2
+    computes_last_step = True
+
+    def __init__(self) -> None:
+        self._slope: float | None = None
+        self._travelled = 0.0
+        self._sketch: torch.Tensor | None = None
+        self.unread_sums: torch.Tensor | None = None
+
+    def observe(self, residual: torch.Tensor) -> None:
+        sketch = residual[..., ::SKETCH_STRIDE].clone()
+        if self._sketch is not None:
+            # Read along with the next distance, so that it costs no synchronisation.
+            self.unread_sums = l1_sums(sketch, self._sketch)
+        self._sketch = sketch
+
+    def refit(self, output_change: float) -> None:
+        if self._travelled > 0:
+            self._slope = output_change / self._travelled
+        self._travelled, self.unread_sums = 0.0, None
+
+    def estimate(self, change: float) -> float | None:
+        self._travelled += change
+        return None if self._slope is None else self._slope * change
+
+
+class TeaCache:
+    def __init__(self, config: TeaCacheConfig, polynomial: Polynomial | None, steps: int) -> None:
+        self._config = config
+        self._fit = polynomial or SelfCalibration()
+        self._steps = steps
+        self._signal: torch.Tensor | None = None
+        self._residual: Tokens | None = None
+        self._accumulated = 0.0
+        self._skips = 0
+
+    def decide(self, probe: torch.Tensor, step: int) -> Decision:
+        change = self._signal_change(probe)
+        estimate = None if change is None else self._fit.estimate(change)
+        total = None if estimate is None else self._accumulated + estimate
+        if total is not None and not math.isfinite(total):
+            total = None
+        decision = Decision(self._reason(step, change, total), total, self._config.rel_l1_thresh)
+        if decision.reuse and total is not None:
+            self._accumulated, self._skips = total, self._skips + 1
+        else:
+            # Dropped now, the old residual makes room for the new one.
+            self._accumulated, self._skips, self._residual = 0.0, 0, None
+        return decision
+
+    def _signal_change(self, signal: torch.Tensor) -> float | None:
+        previous = self._signal
+        self._signal = signal.to(storage_device(self._config.cache_device, signal))
+        if previous is None:
+            return None
+        sums = l1_sums(signal, previous.to(signal.device))
+        if isinstance(self._fit, SelfCalibration) and self._fit.unread_sums is not None:
+            change, output_change = _ratios(sums, self._fit.unread_sums)
+            self._fit.refit(output_change)
+            return change
+        return _ratios(sums)[0]
+
+    def _reason(self, step: int, change: float | None, total: float | None) -> Reason:
+        config = self._config
+        if step < self._fit.warmup:
+            return Reason.WARMUP
+        if step == self._steps - 1 and self._fit.computes_last_step:
+            return Reason.LAST_STEP
+        if not config.start_percent <= step / self._steps <= config.end_percent:
+            return Reason.OUTSIDE_WINDOW
+        if total is None:
+            fitted = change is not None and isinstance(self._fit, Polynomial)
+            return Reason.OUT_OF_RANGE if fitted else Reason.NO_HISTORY
+        if total >= config.rel_l1_thresh:
+            return Reason.ABOVE_THRESHOLD
+        if 0 <= config.max_consecutive_skips <= self._skips:
+            return Reason.SKIP_LIMIT
+        return Reason.BELOW_THRESHOLD
+
+    def remember(self, residual: Tokens) -> None:
+        image = residual.image
+        if isinstance(self._fit, SelfCalibration):
+            self._fit.observe(image)
+        self._residual = Tokens(image.to(storage_device(self._config.cache_device, image)))
+
+    def recall(self) -> Tokens:
+        if self._residual is None:
+            raise RuntimeError("TeaCache was asked for a residual before it was given one.")
+        return self._residual
+
+
+def _ratios(*sums: torch.Tensor) -> list[float]:
+    """A decision's one read from the device."""
+    return [top / bottom if bottom else math.inf for top, bottom in torch.stack(sums).tolist()]

@@ -1,0 +1,128 @@
+"""The block hooks of one model call: count the blocks, and compute or skip a span of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...cache_backends.decision import Decision, SpanCache, Tokens, storage_device
+from .families.base import BlockArgs, BlockKey, Family
+
+Hook = Callable[[BlockArgs, dict[str, Any]], BlockArgs]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Blocks `first` to `last`, and the cache that may stand in for them."""
+
+    first: int
+    last: int
+    cache: SpanCache
+    cache_device: str
+    # What the cache decides on. Without it: what the blocks before the span added.
+    signal: Callable[[BlockArgs], torch.Tensor] | None = None
+
+
+class BlockPass:
+    def __init__(self, family: Family, span: Span | None = None, step: int = 0) -> None:
+        self.keys = family.block_keys()
+        self.hooks_called = 0
+        self.blocks_run = 0
+        self.decision: Decision | None = None
+        self._family = family
+        self._span = span
+        self._step = step
+        self._skipping = False
+        self._model_input: torch.Tensor | None = None
+        self._held: Tokens | None = None  # the span's input, or its output when skipping
+
+    def hooked(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A copy of `options` with our hook around whatever holds each block's one slot."""
+        replacements = options.get("patches_replace", {})
+        hooks = dict(replacements.get("dit", {}))
+        for index, key in enumerate(self.keys):
+            hooks[key] = partial(self._hook, index, key, hooks.get(key))
+        return {**options, "patches_replace": {**replacements, "dit": hooks}}
+
+    def _hook(
+        self, index: int, key: BlockKey, inner: Hook | None, args: BlockArgs, extra: dict[str, Any]
+    ) -> BlockArgs:
+        self.hooks_called += 1
+        span = self._span
+        if span is not None and index in (0, span.first):
+            args = self._enter(span, index, key, args)
+        if span is not None and self._skipping:
+            return self._skipped(key, args) if index == span.last else args
+        block = partial(self._counted, extra["original_block"])
+        results = block(args) if inner is None else inner(args, {**extra, "original_block": block})
+        if span is not None and index == span.last:
+            self._remember(span, key, results)
+        return results
+
+    def _counted(self, block: Callable[[BlockArgs], BlockArgs], args: BlockArgs) -> BlockArgs:
+        self.blocks_run += 1
+        return block(args)
+
+    def _enter(self, span: Span, index: int, key: BlockKey, args: BlockArgs) -> BlockArgs:
+        tokens = self._family.read(key, args)
+        if index < span.first:
+            self._model_input = _kept(tokens.image, span.cache_device)
+            return args
+        self.decision = span.cache.decide(self._probe(span, args, tokens.image), self._step)
+        self._skipping = self.decision.reuse
+        # Nothing reads the text after the last block.
+        text = None if span.last == len(self.keys) - 1 else tokens.text
+        if not self._skipping:
+            kept_text = None if text is None else _kept(text, span.cache_device)
+            self._held = Tokens(_kept(tokens.image, span.cache_device), kept_text)
+            return args
+        residual = span.cache.recall()
+        new_text = None if text is None or residual.text is None else _plus(text, residual.text)
+        self._held = Tokens(_plus(tokens.image, residual.image), new_text)
+        # VACE reads the model's input again, after adding in place to what block 0 returns.
+        return {**args, "img": args["img"].clone()} if index == 0 else args
+
+    def _probe(self, span: Span, args: BlockArgs, image: torch.Tensor) -> torch.Tensor:
+        if span.signal is not None:
+            return span.signal(args)
+        start, self._model_input = self._model_input, None
+        return _change_since(start, image)
+
+    def _skipped(self, key: BlockKey, args: BlockArgs) -> BlockArgs:
+        # Overwriting at the span's end counts what ControlNet and VACE add between blocks once,
+        # as part of the residual. Adding the residual at its start would count it twice.
+        output: Any = self._held
+        self._held, self._skipping = None, False
+        return self._family.write(key, args, output)
+
+    def _remember(self, span: Span, key: BlockKey, results: BlockArgs) -> None:
+        start: Any = self._held
+        self._held = None
+        end = self._family.read(key, results)
+        text = None if start.text is None else _change_since(start.text, end.text)
+        span.cache.remember(Tokens(_change_since(start.image, end.image), text))
+
+
+def _kept(tensor: torch.Tensor, cache_device: str) -> torch.Tensor:
+    """A copy, because blocks write to their inputs."""
+    device = storage_device(cache_device, tensor)
+    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _change_since(kept: Any, now: Any) -> torch.Tensor:
+    """`now - kept`, written over `kept`."""
+    if kept is None or kept.shape != now.shape:
+        raise RuntimeError(
+            "Another node changes the number of tokens, or leaves out blocks, inside the model. "
+            "A block cache cannot work with it: remove one of the two."
+        )
+    kept = kept.to(now.device, now.dtype)
+    return torch.sub(now, kept, out=kept)
+
+
+def _plus(tensor: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+    total = residual.to(tensor.device) + tensor
+    # As FLUX's blocks do after their own additions.
+    return total.nan_to_num_() if total.dtype == torch.float16 else total

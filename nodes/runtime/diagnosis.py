@@ -1,0 +1,68 @@
+"""Puts a run's records into words: what was skipped, or why nothing was and what to change."""
+
+from collections import Counter
+
+from ...cache_backends.cache_dit import CacheDiTConfig
+from ...cache_backends.decision import Reason
+from .spans import BlockCacheConfig
+from .timeline import Call
+
+# In the order in which they are worth mentioning.
+_CAUSES = {
+    Reason.DISABLED: "{threshold} is 0. Raise it to turn the cache on",
+    Reason.HOOKS_NOT_CALLED: (
+        "the model never called its block hooks: another node has replaced or compiled its "
+        "forward. Remove that node or its pack"
+    ),
+    Reason.OUTSIDE_GUIDER: (
+        "this sampler or guider calls the model without ComfyUI's prediction wrappers. "
+        "Use a core sampler and guider"
+    ),
+    Reason.UNSUPPORTED_MODEL: "the guider ran a model that this cache does not support",
+    Reason.SKIP_LIMIT: "{limit} is 0. Raise it, or use -1 for no limit",
+    Reason.ABOVE_THRESHOLD: (
+        "the smallest distance, {smallest:.3g}, was not under {threshold}. "
+        "Raise {threshold} above it, or use more steps"
+    ),
+    Reason.OUT_OF_RANGE: (
+        "the change between steps was outside the range of the polynomial. "
+        "Use more steps, or set model_type to 'self-calibrating'"
+    ),
+    Reason.OUTSIDE_WINDOW: (
+        "no step that could be skipped lies between start_percent and end_percent. Widen them"
+    ),
+    Reason.NO_HISTORY: (
+        "the model's inputs were of a new kind on every step, as with context windows that move. "
+        "Keep the windows and conditioning fixed"
+    ),
+}
+
+
+def outcome(config: BlockCacheConfig, calls: list[Call], steps: int) -> str:
+    reused = sum(call.decision.reuse for call in calls)
+    if not reused:
+        return f"nothing was skipped, because {_cause(config, calls, steps)}."
+    ran = sum(call.blocks_run or 0 for call in calls)
+    total = sum(call.blocks_total or 0 for call in calls)
+    return f"reused {reused} of {len(calls)} model calls and ran {ran} of {total} blocks."
+
+
+def _cause(config: BlockCacheConfig, calls: list[Call], steps: int) -> str:
+    if not calls:
+        return "the sampler never called the model"
+    is_dit = isinstance(config, CacheDiTConfig)
+    reasons = Counter(call.decision.reason for call in calls)
+    if len({call.stream for call in calls}) <= len(calls) // 2 or steps == 1:
+        del reasons[Reason.NO_HISTORY]  # every stream starts without one
+    reason = next((reason for reason in _CAUSES if reason in reasons), None)
+    if reason is None:
+        remedy = "Lower warmup, or use more steps" if is_dit else "Use more steps"
+        return f"all {steps} steps are warm-up or must compute. {remedy}; few steps gain little"
+    misses = (call.decision for call in calls if call.decision.reason is Reason.ABOVE_THRESHOLD)
+    return _CAUSES[reason].format(
+        threshold="rdt" if is_dit else "rel_l1_thresh",
+        limit="max_cached_steps or max_continuous_cached_steps"
+        if is_dit
+        else "max_consecutive_skips",
+        smallest=min((d.distance for d in misses if d.distance is not None), default=float("nan")),
+    )

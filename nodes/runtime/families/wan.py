@@ -1,0 +1,52 @@
+"""Wan 2.1 and 2.2: one list of blocks, which change the video tokens only."""
+
+import re
+from typing import Any
+
+import torch
+from comfy.ldm.wan.model import VaceWanModel, WanModel, sinusoidal_embedding_1d
+
+from ....cache_backends.coefficients import Signal
+from .base import BlockArgs, BlockKey, Family, ModelInputs
+
+SMALL, LARGE = (1536, 30), (5120, 40)  # width and depth of 1.3B and 14B
+LATENT_AREA_BETWEEN_480P_AND_720P = 10_000
+NAMED_WAN_22 = re.compile(r"wan[\W_]*2[\W_]?2|(high|low)[\W_]?noise|a14b", re.IGNORECASE)
+
+
+class WanFamily(Family):
+    name = "Wan"
+    default_signal = Signal.TIME_PROJECTION
+
+    @staticmethod
+    def matches(network: Any) -> bool:
+        return type(network) in (WanModel, VaceWanModel)
+
+    def block_keys(self) -> list[BlockKey]:
+        return [("double_block", i) for i in range(len(self.network.blocks))]
+
+    def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
+        if kind is Signal.TIME_PROJECTION:
+            return args["vec"].clone()
+        waves = sinusoidal_embedding_1d(self.network.freq_dim, timestep)
+        return self.network.time_embedding(waves.to(args["img"].dtype))
+
+    def published_polynomial(self, inputs: ModelInputs) -> str | None:
+        # The retention variants, because their suggested thresholds are near the node's default.
+        network = self.network
+        if type(network) is not WanModel:
+            return None
+        size, channels = (network.dim, len(network.blocks)), network.in_dim
+        if (size, channels) == (SMALL, 16):
+            return "wan2.1_t2v_1.3B_ret_mode"
+        if (size, channels) == (LARGE, 16):
+            # Wan 2.2's experts have this very shape, but each samples a part of the schedule.
+            is_21 = inputs.whole_schedule and not NAMED_WAN_22.search(inputs.file_name)
+            return "wan2.1_t2v_14B_ret_mode" if is_21 else None
+        # Wan 2.2 I2V has no image embedding, and first-last-frame has positions in it.
+        embedding = network.img_emb
+        if (size, channels) == (LARGE, 36) and embedding is not None and embedding.emb_pos is None:
+            area = inputs.latent_shape[-2] * inputs.latent_shape[-1]
+            lines = 480 if area < LATENT_AREA_BETWEEN_480P_AND_720P else 720
+            return f"wan2.1_i2v_{lines}p_14B_ret_mode"
+        return None

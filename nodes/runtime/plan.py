@@ -1,0 +1,88 @@
+"""What Slipstream's nodes have asked of a MODEL, and the one wrapper that carries it out."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from comfy.model_patcher import create_model_options_clone
+from comfy.patcher_extension import WrappersMP
+
+from . import journal
+from .families import require_family
+from .run import Run
+from .spans import BlockCacheConfig, check_fits
+from .summary import summarise
+
+KEY = "slipstream"
+
+
+@dataclass(frozen=True)
+class Plan:
+    cache: BlockCacheConfig | None = None
+    replaced: str | None = None
+    cache_node: str | None = None
+    timing_node: str | None = None
+
+
+def with_cache(patcher: Any, config: BlockCacheConfig) -> Any:
+    check_fits(config, require_family(patcher.model, config.name))
+    earlier = _plan_of(patcher).cache
+    replaced = earlier.name if earlier else None
+    return _with(patcher, cache=config, replaced=replaced, cache_node=journal.executing_node())
+
+
+def with_timing(patcher: Any) -> Any:
+    return _with(patcher, timing_node=journal.executing_node())
+
+
+def _plan_of(patcher: Any) -> Plan:
+    return patcher.get_attachment(KEY) or Plan()
+
+
+def _with(patcher: Any, **changes: Any) -> Any:
+    plan = replace(_plan_of(patcher), **changes)
+    clone = patcher.clone()
+    clone.set_attachments(KEY, plan)
+    clone.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, KEY)
+    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, partial(_sample, plan))
+    return clone
+
+
+def _sample(
+    plan: Plan,
+    executor: Any,
+    guider: Any,
+    sigmas: Any,
+    extra_args: dict[str, Any],
+    callback: Any,
+    noise: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if len(sigmas) < 2:
+        return executor(guider, sigmas, extra_args, callback, noise, *args, **kwargs)
+    run = Run(plan.cache, guider.model_patcher, executor.class_obj, sigmas)
+    extra_args = {**extra_args, "model_options": _wrapped(extra_args["model_options"], run)}
+    original_options = guider.model_options
+    guider.model_options = _wrapped(original_options, run)
+    try:
+        callback = partial(run.callback, callback)
+        samples = executor(guider, sigmas, extra_args, callback, noise, *args, **kwargs)
+        run.timeline.finish()
+    finally:
+        guider.model_options = original_options
+        run.release()
+    summary = summarise(run, plan.cache, plan.replaced, guider, extra_args.get("seed"), noise)
+    journal.publish({"cache_node": plan.cache_node, "timing_node": plan.timing_node, **summary})
+    return samples
+
+
+def _wrapped(model_options: dict[str, Any], run: Run) -> dict[str, Any]:
+    """A copy of the options that leads to `run`, so that no state needs a home on the model."""
+    options: dict[str, Any] = create_model_options_clone(model_options)
+    wrappers = options.setdefault("transformer_options", {}).setdefault("wrappers", {})
+    # Outermost, to see every evaluation; innermost, to see every other node's block hooks.
+    outer, inner = WrappersMP.PREDICT_NOISE, WrappersMP.APPLY_MODEL
+    wrappers[outer] = {KEY: [run.predict_noise], **wrappers.get(outer, {})}
+    wrappers[inner] = {**wrappers.get(inner, {}), KEY: [run.apply_model]}
+    return options

@@ -1,0 +1,68 @@
+"""The timing report: which runs it covers, and its file. docs/report-format.md describes it."""
+
+import json
+from datetime import datetime, timezone
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+import torch
+from comfy_execution.graph_utils import is_link
+
+from . import journal
+
+FORMAT = "slipstream.timing"
+VERSION = 1
+NOTHING_MEASURED = (
+    "No timed sampler ran before this node in this queue. Either ComfyUI reused the sampler's "
+    "earlier result (change the seed, or turn on always_resample in Per-Step Timing), or its "
+    "MODEL does not pass through Per-Step Timing."
+)
+
+
+def build_report(graph: Any, node_id: str | None) -> dict[str, Any]:
+    """The runs of the samplers upstream of `node_id`, or every run where there is no graph."""
+    runs = journal.current_runs()
+    if graph is not None and node_id is not None:
+        upstream = _upstream(graph, node_id)
+        runs = [run for run in runs if _lineage(graph, run["sampler_node"]) & upstream]
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "prompt_id": journal.executing_prompt(),
+        "torch": str(torch.__version__),
+        "note": None if runs else NOTHING_MEASURED,
+        "runs": runs,
+    }
+
+
+def _upstream(graph: Any, node_id: str) -> set[str]:
+    found, pending = set(), [node_id]
+    while pending:
+        for value in graph.get_node(pending.pop())["inputs"].values():
+            if is_link(value) and value[0] not in found and graph.has_node(value[0]):
+                found.add(value[0])
+                pending.append(value[0])
+    return found
+
+
+def _lineage(graph: Any, node_id: str) -> set[str]:
+    """A node, and the nodes that it was expanded from."""
+    parent = graph.get_parent_node_id(node_id)
+    return {node_id} if parent is None else {node_id} | _lineage(graph, parent)
+
+
+def save_report(text: str, filename_prefix: str) -> dict[str, str]:
+    """Writes a new file in the output folder, and returns how `/view` finds it."""
+    output = folder_paths.get_output_directory()
+    folder, name, first, subfolder, _ = folder_paths.get_save_image_path(filename_prefix, output)
+    paths = (Path(folder, f"{name}_{number:05}_.json") for number in count(first))
+    path = next(path for path in paths if not path.exists())
+    path.write_text(text, encoding="utf-8")
+    return {"filename": path.name, "subfolder": subfolder, "type": "output"}
+
+
+def as_json(report: dict[str, Any]) -> str:
+    return json.dumps(report, indent=1, ensure_ascii=False)

@@ -1,0 +1,93 @@
+"""Turns a cache's settings into a span of blocks, with a cache for each stream."""
+
+from functools import partial
+
+import torch
+
+from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, computed_steps, library
+from ...cache_backends.coefficients import POLYNOMIALS, Polynomial
+from ...cache_backends.decision import Reason
+from ...cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCache, TeaCacheConfig
+from .blocks import Span
+from .families.base import Family, ModelInputs
+
+BlockCacheConfig = TeaCacheConfig | CacheDiTConfig
+
+
+def check_fits(config: BlockCacheConfig, family: Family) -> None:
+    """Raises if `config` cannot work on this model."""
+    if isinstance(config, CacheDiTConfig):
+        depth = len(family.block_keys())
+        if config.Fn + config.Bn >= depth:
+            raise ValueError(
+                f"Fn ({config.Fn}) + Bn ({config.Bn}) leaves none of this model's {depth} blocks "
+                f"to skip. Keep their sum under {depth}."
+            )
+        library()
+    elif config.model_type not in (AUTO, SELF_CALIBRATING):
+        polynomial = POLYNOMIALS.get(config.model_type)
+        if polynomial is None or polynomial.family != family.name:
+            raise ValueError(
+                f"model_type {config.model_type!r} is not for this model, which is a "
+                f"{family.name}. Set model_type to 'auto'."
+            )
+
+
+class Spans:
+    """The block caches of one sampling run."""
+
+    def __init__(self, config: BlockCacheConfig, steps: int) -> None:
+        self.notes: dict[str, None] = {}  # an ordered set
+        self.polynomials: dict[str, None] = {}
+        self._config = config
+        self._steps = steps
+        self._caches: dict[int, TeaCache | CacheDiT] = {}
+        if isinstance(config, CacheDiTConfig):
+            self._must_compute = computed_steps(config, steps)
+            self._disabled = config.rdt == 0 and config.scm_policy != "static"
+        else:
+            self._disabled = config.rel_l1_thresh == 0
+
+    def keep_only(self, streams: frozenset[int]) -> None:
+        self._caches = {
+            stream: cache for stream, cache in self._caches.items() if stream in streams
+        }
+
+    def span(
+        self, stream: int, family: Family, inputs: ModelInputs, timestep: torch.Tensor
+    ) -> Span | Reason:
+        """This call's span, or why it has none."""
+        if self._disabled:
+            return Reason.DISABLED
+        config, caches = self._config, self._caches
+        last = len(family.block_keys()) - 1
+        if stream not in caches:
+            check_fits(config, family)  # a guider may run a second model under our options
+        if isinstance(config, CacheDiTConfig):
+            if stream not in caches:
+                caches[stream] = CacheDiT(config, self._must_compute)
+            return Span(config.Fn, last - config.Bn, caches[stream], config.cache_device)
+        polynomial = self._polynomial(config, family, inputs)
+        if stream not in caches:
+            caches[stream] = TeaCache(config, polynomial, self._steps)
+        kind = polynomial.signal if polynomial else family.default_signal
+        signal = partial(family.signal, kind, timestep=timestep)
+        return Span(0, last, caches[stream], config.cache_device, signal)
+
+    def _polynomial(
+        self, config: TeaCacheConfig, family: Family, inputs: ModelInputs
+    ) -> Polynomial | None:
+        if config.model_type == AUTO:
+            name = family.published_polynomial(inputs) or SELF_CALIBRATING
+            if name == SELF_CALIBRATING:
+                self.notes["No polynomial is known for this model, so none was borrowed."] = None
+        else:
+            name = family.corrected_polynomial(config.model_type, inputs)
+            if name != config.model_type:
+                self.notes[f"These inputs need {name}, which replaced {config.model_type}."] = None
+        self.polynomials[name] = None
+        polynomial = POLYNOMIALS.get(name)
+        if polynomial and config.rel_l1_thresh > 1.5 * polynomial.suggested_threshold:
+            suggested = polynomial.suggested_threshold
+            self.notes[f"The threshold suggested for {name} is only {suggested}."] = None
+        return polynomial

@@ -1,0 +1,69 @@
+"""A finished run as plain data: one entry of a timing report's `runs`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from .diagnosis import outcome
+from .families import model_name
+from .run import Run
+from .spans import BlockCacheConfig
+
+
+def summarise(
+    run: Run,
+    cache: BlockCacheConfig | None,
+    replaced: str | None,
+    guider: Any,
+    seed: int | None,
+    noise: Any,
+) -> dict[str, Any]:
+    timeline, clock = run.timeline, run.timeline.clock
+    steps, calls = timeline.steps(), timeline.calls()
+    counted = bool(calls) and all(call.blocks_run is not None for call in calls)
+    return {
+        "model": {"type": model_name(guider.model_patcher.model), "file": run.file_name or None},
+        "device": {"id": str(clock.device), "name": clock.device_name(), "clock": clock.kind},
+        "settings": {
+            "sampler": run.schedule.sampler,
+            "steps": run.schedule.steps,
+            "cfg": getattr(guider, "cfg", None),
+            "seed": seed,
+            "latent_shape": list(noise.shape),
+        },
+        "cache": None if cache is None else _cache_summary(run, cache, replaced),
+        "unit": timeline.unit,
+        "total_ms": round(timeline.total_ms(), 3),
+        "warmup_ms": _rounded(timeline.warmup_ms()),
+        "estimated_speedup": None if cache is None else _rounded(timeline.estimated_speedup()),
+        "peak_memory": {"bytes": clock.peak_memory(), "kind": clock.memory_kind},
+        "calls": len(calls),
+        "calls_reused": sum(call.decision.reuse for call in calls),
+        "blocks_run": sum(call.blocks_run or 0 for call in calls) if counted else None,
+        "blocks_total": sum(call.blocks_total or 0 for call in calls) if counted else None,
+        "denoise_step_ms": [step["ms"] for step in steps],
+        "steps": steps,
+    }
+
+
+def _cache_summary(run: Run, cache: BlockCacheConfig, replaced: str | None) -> dict[str, Any]:
+    notes = list(run.spans.notes) if run.spans else []
+    polynomial = ", ".join(run.spans.polynomials) if run.spans else ""
+    if replaced:
+        notes.append(f"It replaced the {replaced} that an earlier node put on this model.")
+    if run.schedule.injects_noise:
+        notes.append(
+            f"Warning: {run.schedule.sampler} adds fresh noise at every step, which a reused "
+            "step cannot see. Expect lower fidelity, or use a sampler such as euler."
+        )
+    title = f"{cache.name} ({polynomial})" if polynomial else cache.name
+    result = outcome(cache, run.timeline.calls(), run.schedule.steps)
+    return {
+        "name": cache.name,
+        "settings": asdict(cache),
+        "polynomial": polynomial or None,
+        "message": " ".join([f"{title}: {result}", *notes]),
+    }
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 3)

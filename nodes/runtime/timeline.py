@@ -1,0 +1,126 @@
+"""The records of one sampling run, and how they group into steps."""
+
+import statistics
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from ...cache_backends.decision import Decision
+from .clock import HostClock
+from .schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of the model. Block counts are None where the blocks cannot be seen."""
+
+    stream: int | None
+    conditioning: str
+    decision: Decision
+    blocks_run: int | None = None
+    blocks_total: int | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "stream": self.stream,
+            "conditioning": self.conditioning,
+            "reused": self.decision.reuse,
+            "reason": self.decision.reason.value,
+            "distance": self.decision.distance,
+            "threshold": self.decision.threshold,
+            "blocks_run": self.blocks_run,
+            "blocks_total": self.blocks_total,
+        }
+
+
+@dataclass
+class Evaluation:
+    """One guided prediction: a model call for each batch of conditioning."""
+
+    mark: Any
+    sigma: torch.Tensor  # read when the run is over, since reading waits for the device
+    calls: list[Call] = field(default_factory=list)
+
+
+class Timeline:
+    def __init__(self, schedule: Schedule, clock: HostClock) -> None:
+        self.schedule = schedule
+        self.clock = clock
+        self.evaluations: list[Evaluation] = []
+        self.callbacks = 0
+        self._step_starts: list[int] = []
+        self._start = clock.mark()
+        self._end: Any = None
+
+    def begin_evaluation(self, sigma: torch.Tensor) -> Evaluation:
+        self.evaluations.append(Evaluation(self.clock.mark(), sigma.flatten()[0].clone()))
+        return self.evaluations[-1]
+
+    def called_back(self) -> None:
+        # A sampler calls back after a step's first evaluation, not at the step's end.
+        self._step_starts.append(len(self.evaluations) - 1 if self.callbacks else 0)
+        self.callbacks += 1
+
+    def finish(self) -> None:
+        self._end = self.clock.mark()
+        self.clock.wait()
+
+    def calls(self) -> list[Call]:
+        return [call for evaluation in self.evaluations for call in evaluation.calls]
+
+    def total_ms(self) -> float:
+        return self.clock.milliseconds(self._start, self._end)
+
+    @property
+    def unit(self) -> str:
+        bounds = [*self._step_starts, len(self.evaluations)]
+        regular = self.callbacks == self.schedule.steps and all(a < b for a, b in pairwise(bounds))
+        return "step" if regular and self.schedule.calls_back_each_step else "evaluation"
+
+    def steps(self) -> list[dict[str, Any]]:
+        count = len(self.evaluations)
+        starts = self._step_starts if self.unit == "step" else range(count)
+        return [
+            {"sigma": float(self.evaluations[first].sigma), **self._step(index, first, stop)}
+            for index, (first, stop) in enumerate(pairwise([*starts, count]))
+        ]
+
+    def _step(self, index: int, first: int, stop: int) -> dict[str, Any]:
+        calls = [call for evaluation in self.evaluations[first:stop] for call in evaluation.calls]
+        reused = sum(call.decision.reuse for call in calls)
+        return {
+            "index": index,
+            "ms": round(self._milliseconds(first, stop), 3),
+            "state": "computed" if not reused else "reused" if reused == len(calls) else "partial",
+            "calls": [call.as_dict() for call in calls],
+        }
+
+    def _milliseconds(self, first: int, stop: int) -> float:
+        end = self.evaluations[stop].mark if stop < len(self.evaluations) else self._end
+        return self.clock.milliseconds(self.evaluations[first].mark, end)
+
+    def _computed_ms(self) -> float | None:
+        """What an evaluation costs with nothing reused, leaving out the first one's warm-up."""
+        times = [
+            self._milliseconds(i, i + 1)
+            for i, evaluation in enumerate(self.evaluations)
+            if i and evaluation.calls and not any(call.decision.reuse for call in evaluation.calls)
+        ]
+        return statistics.median(times) if times else None
+
+    def warmup_ms(self) -> float | None:
+        typical = self._computed_ms()
+        return None if typical is None else max(0.0, self._milliseconds(0, 1) - typical)
+
+    def estimated_speedup(self) -> float | None:
+        typical = self._computed_ms()
+        if typical is None:
+            return None
+        saved = sum(
+            typical - self._milliseconds(i, i + 1)
+            for i, evaluation in enumerate(self.evaluations)
+            if any(call.decision.reuse for call in evaluation.calls)
+        )
+        return 1 + saved / self.total_ms()

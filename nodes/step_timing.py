@@ -1,0 +1,38 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from .inputs import CATEGORY
+from .runtime.plan import with_timing
+
+
+class StepTiming(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SlipstreamStepTiming",
+            display_name="Per-Step Timing",
+            category=CATEGORY,
+            description="Times every step of the samplers that use this model, with or without a "
+            "cache. Add Timing Report after the sampler to save the numbers.",
+            inputs=[
+                io.Model.Input("model", tooltip="Any model, before or after a cache node."),
+                io.Boolean.Input(
+                    "always_resample",
+                    default=False,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Sample and measure on every queue, even when nothing has changed and "
+                    "ComfyUI would reuse its earlier result.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, which samples exactly as before.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, always_resample: bool = False, **_: Any) -> float:
+        return float("nan") if always_resample else 0.0  # NaN never equals the last fingerprint
+
+    @classmethod
+    def execute(cls, model: Any, always_resample: bool = False) -> io.NodeOutput:
+        return io.NodeOutput(with_timing(model))

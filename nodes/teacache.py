@@ -1,0 +1,71 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..cache_backends.coefficients import POLYNOMIALS, UNSUPPORTED_NAMES
+from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
+from .inputs import CATEGORY, cache_device
+from .runtime.plan import with_cache
+
+
+class ApplyTeaCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        defaults = TeaCacheConfig()
+        return io.Schema(
+            node_id="SlipstreamTeaCache",
+            display_name="Apply TeaCache",
+            category=CATEGORY,
+            description="Samples faster by skipping every block on steps whose output would "
+            "barely change. Lossy: a higher threshold is faster and less faithful.",
+            inputs=[
+                io.Model.Input("model", tooltip="A FLUX.1 or Wan model."),
+                io.Combo.Input(
+                    "model_type",
+                    options=[AUTO, SELF_CALIBRATING, *POLYNOMIALS, *UNSUPPORTED_NAMES],
+                    default=defaults.model_type,
+                    tooltip="Which polynomial estimates the change. 'auto' takes the one published "
+                    "for this model, and calibrates itself while sampling where there is none.",
+                ),
+                io.Float.Input(
+                    "rel_l1_thresh",
+                    default=defaults.rel_l1_thresh,
+                    min=0.0,
+                    max=10.0,
+                    step=0.01,
+                    tooltip="Skip while the estimated change since the last computed step is under "
+                    "this. 0 turns the cache off. Published: FLUX 0.25 to 0.6, Wan 0.15 to 0.3.",
+                ),
+                io.Float.Input(
+                    "start_percent",
+                    default=defaults.start_percent,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="Skip nothing before this share of the sampler's steps.",
+                ),
+                io.Float.Input(
+                    "end_percent",
+                    default=defaults.end_percent,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="Skip nothing after this share of the sampler's steps.",
+                ),
+                cache_device(),
+                io.Int.Input(
+                    "max_consecutive_skips",
+                    default=defaults.max_consecutive_skips,
+                    min=-1,
+                    max=1000,
+                    optional=True,
+                    advanced=True,
+                    tooltip="Compute after this many skips in a row. -1 is no limit.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, with the cache on.")],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(with_cache(model, TeaCacheConfig(**settings)))

@@ -1,0 +1,45 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from .inputs import CATEGORY
+from .runtime.report import as_json, build_report, save_report
+
+DEFAULT_PREFIX = "slipstream/timing"
+
+
+class TimingReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SlipstreamTimingReport",
+            display_name="Timing Report",
+            category=CATEGORY,
+            description="Reports the steps of every timed or cached sampler that led to its input, "
+            "and saves them as JSON in the output folder.",
+            inputs=[
+                io.AnyType.Input(
+                    "after", tooltip="The last sampler's LATENT, or anything that was made from it."
+                ),
+                io.String.Input(
+                    "filename_prefix",
+                    default=DEFAULT_PREFIX,
+                    tooltip="The start of the JSON file's name, inside the output folder.",
+                ),
+            ],
+            outputs=[io.String.Output(display_name="report", tooltip="The report, as JSON.")],
+            hidden=[io.Hidden.dynprompt, io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return float("nan")  # runs on every queue, or ComfyUI would replay an old report as new
+
+    @classmethod
+    def execute(cls, after: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
+        hidden = cls.hidden  # None where ComfyUI is a library
+        report = build_report(hidden and hidden.dynprompt, hidden and hidden.unique_id)
+        text = as_json(report)
+        files = [save_report(text, filename_prefix)]
+        return io.NodeOutput(text, ui={"slipstream_report": [report], "files": files})
