@@ -1,0 +1,86 @@
+"""How much of the skipped blocks' time the caches deliver, and what they cost when they miss."""
+
+from functools import partial
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ...cache_backends.cache_dit import CacheDiTConfig
+from ...cache_backends.teacache import TeaCacheConfig
+from ...nodes.runtime import journal
+from ...nodes.runtime.clock import clock_for
+from ...nodes.runtime.plan import with_cache, with_timing
+from ..demo import architectures
+from ..progress import say
+from ..tables import markdown_table
+from .sampling import loaded, sample
+from .stopwatch import Job, best_times
+
+STEPS = 12
+LEAST_EFFICIENCY = 0.92
+MOST_OVERHEAD = {"timing": 0.01, "TeaCache, never hits": 0.02, "Cache-DiT, never hits": 0.02}
+
+
+def _variants(model: Any) -> dict[str, Any]:
+    # Random weights have no natural threshold, so the limit on skips in a row sets the pattern.
+    return {
+        "plain": model,
+        "timing": with_timing(model),
+        "TeaCache, never hits": with_cache(model, TeaCacheConfig(rel_l1_thresh=1e-9)),
+        "Cache-DiT, never hits": with_cache(model, CacheDiTConfig(rdt=1e-9, warmup=1)),
+        "TeaCache": with_cache(model, TeaCacheConfig(rel_l1_thresh=10)),
+        "Cache-DiT": with_cache(model, CacheDiTConfig(rdt=0.99, warmup=2)),
+        "Cache-DiT, TaylorSeer": with_cache(
+            model, CacheDiTConfig(rdt=0.99, warmup=2, calibrator="taylorseer")
+        ),
+    }
+
+
+def _row(name: str, speedup: float, run: dict[str, Any]) -> list[str]:
+    ratio = run["blocks_total"] / run["blocks_run"]
+    if name in MOST_OVERHEAD:
+        overhead = 1 / speedup - 1
+        measured, target = f"costs {overhead:+.1%}", f"at most {MOST_OVERHEAD[name]:.0%}"
+        met = ratio == 1 and overhead <= MOST_OVERHEAD[name]
+    else:
+        measured = f"{speedup:.2f}x, {speedup / ratio:.1%} of {ratio:.2f}x"
+        target = f"at least {LEAST_EFFICIENCY:.0%}"
+        met = ratio > 1 and speedup / ratio >= LEAST_EFFICIENCY
+    blocks = f"{run['blocks_run']} of {run['blocks_total']}"
+    return [name, blocks, measured, target, "yes" if met else "NO"]
+
+
+def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
+    """Prints a table, and returns whether every target was met."""
+    device = comfy.model_management.get_torch_device()
+    width = width or (512 if device.type == "cpu" else 1536)
+    pixels = pixels or (256 if device.type == "cpu" else 1024)
+    clock, side = clock_for(device), pixels // 8
+    torch.manual_seed(0)
+    families = {
+        "FLUX, 6 + 12 blocks": (partial(architectures.flux, width, 6, 12), (1, 16, side, side)),
+        "Wan, 18 blocks": (partial(architectures.wan, width, 18), (1, 16, 1, side, side)),
+    }
+    rows = []
+    for family, (build, shape) in families.items():
+        say(f"Measuring {family}")
+        jobs: dict[str, Job] = {
+            name: partial(_sample, model, torch.zeros(shape))
+            for name, model in _variants(loaded(build())).items()
+        }
+        times = best_times(jobs, rounds, clock)
+        for name in list(jobs)[1:]:
+            jobs[name](lambda *_: None)
+            run = journal.current_runs()[-1]
+            rows.append([family, *_row(name, times["plain"] / times[name], run)])
+    print(markdown_table(["Model", "Variant", "Blocks run", "Measured", "Target", "Met"], rows))
+    print(
+        f"\nRandom weights of width {width}, {(side // 2) ** 2} tokens, {STEPS} euler steps, "
+        f"best of {rounds} rounds, on {clock.device_name()}."
+    )
+    return all(row[-1] == "yes" for row in rows)
+
+
+def _sample(model: Any, latent: torch.Tensor, callback: Any) -> None:
+    sample(model, latent, STEPS, callback=callback)

@@ -1,0 +1,53 @@
+"""Loading a network and sampling from it with ComfyUI's own code, in this process."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import comfy.sample
+import comfy.sd
+import torch
+
+from ..demo import architectures
+from ..demo.standins.words import TEXT_WIDTH
+
+
+def loaded(network: Any) -> Any:
+    """A MODEL, by way of a file and the function behind UNETLoader."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch, "random.safetensors")
+        architectures.save(network, path)
+        return comfy.sd.load_diffusion_model(str(path))
+
+
+def random_text(seed: int, tokens: int = 8, **extras: Any) -> list[Any]:
+    text = torch.randn(1, tokens, TEXT_WIDTH, generator=torch.Generator().manual_seed(seed))
+    return [[text, {"pooled_output": text.mean(1), **extras}]]
+
+
+@torch.inference_mode()
+def sample(
+    model: Any,
+    latent: torch.Tensor,
+    steps: int,
+    positive: list[Any] | None = None,
+    negative: list[Any] | None = None,
+    seed: int = 0,
+    cfg: float = 1.0,
+    sampler: str = "euler",
+    scheduler: str = "simple",
+    callback: Callable[..., None] | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    noise = comfy.sample.prepare_noise(latent, seed)
+    if options.get("disable_noise"):
+        noise = torch.zeros_like(noise)
+    conditioning = (positive or random_text(1), negative or random_text(2))
+    return comfy.sample.sample(
+        *(model, noise, steps, cfg, sampler, scheduler, *conditioning, latent),
+        callback=callback,
+        disable_pbar=True,
+        seed=seed,
+        **options,
+    )

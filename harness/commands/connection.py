@@ -1,0 +1,113 @@
+"""The flags that say which ComfyUI to use and which workflow to give it."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..client import Client, Prompt
+from ..demo.swap import DEMO_SERVER, on_demo_models
+from ..edits import overridden
+from ..errors import HarnessError
+from ..host import find_host
+from ..progress import say
+from ..runner import DEFAULT_TIMEOUT
+from ..server import ServerOptions, running_server
+from ..workflow import to_prompt
+
+
+def seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError("must be more than 0")
+    return float(text)
+
+
+def folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text)
+
+
+def add_host_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--comfyui",
+        type=Path,
+        metavar="DIR",
+        help="your ComfyUI (default: the one that this pack sits in, else the pinned copy)",
+    )
+    add("--python", type=Path, metavar="EXE", help="the Python that runs that ComfyUI")
+
+
+def add_workflow_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workflow", type=Path, help="a workflow in UI or API format")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NODE.INPUT=VALUE",
+        help="override an input; NODE is an id, a title or a class",
+    )
+    add("--output", type=Path, metavar="DIR", help="default: a new folder in slipstream-output")
+    add(
+        "--timeout",
+        type=seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="S",
+        help="deadline for a run (default: %(default)g)",
+    )
+    add("--demo-models", action="store_true", help="swap in the demo models and their sizes")
+    add("--url", help="use this running ComfyUI instead of starting one")
+    add_host_flags(parser)
+    add("--models", type=folder, metavar="DIR", help="a further folder like ComfyUI's models")
+    add("--inputs", type=folder, metavar="DIR", help="the folder that Load Image reads")
+    add("--cpu", action="store_true", help="sample on the CPU even where there is a GPU")
+    add(
+        "--comfy-arg",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="pass to ComfyUI, as in --comfy-arg=--lowvram",
+    )
+    add(
+        "--start-timeout",
+        type=seconds,
+        default=ServerOptions.start_timeout,
+        metavar="S",
+        help="deadline for ComfyUI's start (default: %(default)g)",
+    )
+
+
+@contextmanager
+def connected(flags: argparse.Namespace) -> Iterator[Client]:
+    if flags.url:
+        for name in ("comfyui", "python", "models", "inputs", "cpu", "comfy_arg"):
+            if getattr(flags, name):
+                flag = "--" + name.replace("_", "-")
+                raise HarnessError(f"{flag} is for a ComfyUI that slipstream starts, not --url.")
+        yield Client(flags.url)
+        return
+    base = DEMO_SERVER if flags.demo_models else ServerOptions()
+    kinds = [path for path in flags.models.iterdir() if path.is_dir()] if flags.models else []
+    options = replace(
+        base,
+        cpu=flags.cpu,
+        model_folders=(*base.model_folders, *((path.name, path) for path in kinds)),
+        inputs=flags.inputs,
+        arguments=tuple(flags.comfy_arg),
+        start_timeout=flags.start_timeout,
+    )
+    host = find_host(flags.comfyui, flags.python)
+    say(f"Starting ComfyUI from {host.root}")
+    with running_server(host, options) as server:
+        yield server.client
+
+
+def prepared(flags: argparse.Namespace, workflow: dict[str, Any], client: Client) -> Prompt:
+    prompt = to_prompt(workflow, client.object_info)
+    if flags.demo_models:
+        prompt = on_demo_models(prompt)
+    return overridden(prompt, flags.set, client.object_info)

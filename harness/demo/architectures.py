@@ -1,0 +1,63 @@
+"""Small FLUX and Wan networks of ComfyUI's own classes, saved so that UNETLoader reads them.
+
+UNETLoader detects any depth, and any width that is a multiple of 128 (one head each).
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from .standins.words import TEXT_WIDTH
+
+HEAD_WIDTH = 128
+
+
+def flux(width: int = 128, double: int = 2, single: int = 10, **changes: Any) -> Any:
+    from comfy.ldm.flux.model import Flux
+
+    config = {
+        "in_channels": 16,
+        "out_channels": 16,
+        "vec_in_dim": TEXT_WIDTH,
+        "context_in_dim": TEXT_WIDTH,
+        "hidden_size": width,
+        "mlp_ratio": 4.0,
+        "num_heads": width // HEAD_WIDTH,
+        "depth": double,
+        "depth_single_blocks": single,
+        "axes_dim": [16, 56, 56],
+        "theta": 10000,
+        "patch_size": 2,
+        "qkv_bias": True,
+        "guidance_embed": True,
+        "txt_ids_dims": [],
+    }
+    return Flux(**config | changes, operations=torch.nn)
+
+
+def wan(width: int = 128, depth: int = 10, **changes: Any) -> Any:
+    from comfy.ldm.wan.model import VaceWanModel, WanModel
+
+    config = {
+        "dim": width,
+        "ffn_dim": 4 * width,
+        "text_dim": TEXT_WIDTH,
+        "num_heads": width // HEAD_WIDTH,
+        "num_layers": depth,
+    }
+    network_class = VaceWanModel if "vace_layers" in changes else WanModel
+    network = network_class(**config | changes, operations=torch.nn)
+    for name, parameter in network.named_parameters():
+        if name.endswith("modulation"):  # ComfyUI leaves these uninitialised
+            torch.nn.init.normal_(parameter, std=width**-0.5)
+    return network
+
+
+def save(network: Any, path: Path, dtype: torch.dtype = torch.float32) -> None:
+    weights = {name: value.to(dtype).contiguous() for name, value in network.state_dict().items()}
+    # Wan's text width is the one size that the loader does not read from the weights.
+    config = {"transformer": {"text_dim": network.text_dim}} if hasattr(network, "text_dim") else {}
+    save_file(weights, path, metadata={"config": json.dumps(config)})

@@ -1,0 +1,63 @@
+"""Loaders whose results go where ComfyUI's CLIP and VAE go."""
+
+from typing import Any
+
+import comfy.latent_formats
+import torch
+from comfy_api.latest import ComfyExtension, io
+
+from . import codec, words
+
+
+class TextEncoder:
+    def tokenize(self, text: str) -> str:
+        return text
+
+    def encode_from_tokens_scheduled(self, text: str) -> list[Any]:
+        tokens = words.embed(text)[None]
+        return [[tokens, {"pooled_output": tokens.sum(1)}]]
+
+
+class Autoencoder:
+    """The sampler undoes a real VAE's scale and shift, so this one applies them."""
+
+    def __init__(self, family: str) -> None:
+        self._is_video = family == "wan"
+        formats = comfy.latent_formats
+        self._format = formats.Wan21() if self._is_video else formats.Flux()
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        latent = codec.encode_video(pixels)[None] if self._is_video else codec.encode(pixels)
+        return self._format.process_out(latent)
+
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
+        latent = self._format.process_in(latent.float().cpu())
+        if self._is_video:
+            return torch.stack([codec.decode_video(video) for video in latent])
+        return codec.decode(latent)
+
+
+class DemoCLIPLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("DemoCLIPLoader", category="demo", outputs=[io.Clip.Output()])
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        return io.NodeOutput(TextEncoder())
+
+
+class DemoVAELoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Combo.Input("family", options=["flux", "wan"])]
+        return io.Schema("DemoVAELoader", category="demo", inputs=inputs, outputs=[io.Vae.Output()])
+
+    @classmethod
+    def execute(cls, family: str) -> io.NodeOutput:
+        return io.NodeOutput(Autoencoder(family))
+
+
+class StandInExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [DemoCLIPLoader, DemoVAELoader]

@@ -1,0 +1,48 @@
+"""Makes a FLUX or Wan workflow run on the demo models, by swapping only loaders and sizes."""
+
+import copy
+from pathlib import Path
+
+from ..client import Prompt
+from ..errors import HarnessError
+from ..server import ServerOptions
+
+MODELS = Path(__file__).with_name("models")
+DEMO_SERVER = ServerOptions(
+    isolated=True,
+    model_folders=(("diffusion_models", MODELS),),
+    packs=(Path(__file__).with_name("standins"),),
+)
+# The sizes that the models were trained at.
+SIZES = {
+    "flux": {"width": 96, "height": 96, "batch_size": 8},
+    "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
+}
+SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo")
+
+
+def on_demo_models(prompt: Prompt) -> Prompt:
+    family = _family(prompt)
+    prompt = copy.deepcopy(prompt)
+    for node in prompt.values():
+        kind = node["class_type"]
+        if "unet_name" in node["inputs"]:
+            node["inputs"].update(unet_name=f"demo_{family}.safetensors", weight_dtype="default")
+        elif kind in ("CLIPLoader", "DualCLIPLoader"):
+            node.update(class_type="DemoCLIPLoader", inputs={})
+        elif kind == "VAELoader":
+            node.update(class_type="DemoVAELoader", inputs={"family": family})
+        elif kind in SIZED_NODES:
+            node["inputs"].update(SIZES[family])
+    return prompt
+
+
+def _family(prompt: Prompt) -> str:
+    files = " ".join(str(node["inputs"].get("unet_name", "")) for node in prompt.values()).lower()
+    families = [family for family in SIZES if family in files]
+    if len(families) != 1:
+        raise HarnessError(
+            "The demo models stand in for a Load Diffusion Model node whose file is named "
+            "'flux' or 'wan', and this workflow has none, or both."
+        )
+    return families[0]

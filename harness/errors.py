@@ -1,0 +1,6 @@
+class HarnessError(Exception):
+    """A failure whose message tells the user the cause; shown without a traceback."""
+
+
+class ServerGone(HarnessError):
+    """The server cannot be reached, or went away."""

@@ -1,0 +1,71 @@
+"""One run of a workflow, collected into a folder. docs/report-format.md describes run.json."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from .client import Client, Execution, Listener, Prompt
+from .edits import salted
+from .errors import HarnessError
+
+FORMAT = "slipstream.run"
+VERSION = 1
+RESULT_FILE = "run.json"
+DEFAULT_TIMEOUT = 3600.0
+
+
+def run_prompt(
+    client: Client,
+    prompt: Prompt,
+    folder: Path,
+    timeout: float = DEFAULT_TIMEOUT,
+    listener: Listener | None = None,
+) -> dict[str, Any]:
+    """Runs every node of `prompt`, saves its files and run.json in `folder`, and returns that."""
+    check_unused(folder)
+    execution = client.execute(salted(prompt, uuid.uuid4().hex), timeout, listener)
+    folder.mkdir(parents=True, exist_ok=True)
+    result = {
+        "format": FORMAT,
+        "version": VERSION,
+        "prompt_id": execution.prompt_id,
+        "comfyui": client.system["system"].get("comfyui_version"),
+        "total_ms": round((execution.events[-1].seconds - execution.events[0].seconds) * 1000, 3),
+        "runs": _sampling_runs(execution),
+        "outputs": list(_collect(client, execution, folder)),
+        "prompt": prompt,
+    }
+    text = json.dumps(result, indent=1, ensure_ascii=False)
+    (folder / RESULT_FILE).write_text(text, encoding="utf-8")
+    return result
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise HarnessError(f"{folder} is not an empty folder. Choose another with --output.")
+
+
+def unused_folder(parent: Path, name: str) -> Path:
+    return next(path for i in count(1) if not (path := parent / f"{name}-{i}").exists())
+
+
+def _sampling_runs(execution: Execution) -> list[dict[str, Any]]:
+    runs: list[dict[str, Any]] = []
+    for output in execution.outputs.values():
+        for report in output.get("slipstream_report", []):
+            runs += [run for run in report["runs"] if run not in runs]
+    return runs
+
+
+def _collect(client: Client, execution: Execution, folder: Path) -> Iterator[dict[str, str]]:
+    for node_id, output in sorted(execution.outputs.items()):
+        items = (item for value in output.values() if isinstance(value, list) for item in value)
+        for index, file in enumerate(i for i in items if isinstance(i, dict) and "filename" in i):
+            # The name comes from the server, and has to be safe in any folder on any system.
+            name = re.sub(r"[^\w.-]", "_", f"{node_id}-{index}-{file['filename'][-60:]}")
+            client.download(file, folder / name)
+            yield {"node": node_id, "file": name}
