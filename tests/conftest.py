@@ -1,0 +1,29 @@
+from pathlib import Path
+
+from hypothesis import settings
+
+from slipstream.harness.host import DEFAULT_VERSION, PINNED, find_host, pinned_copy
+from slipstream.harness.library import import_comfyui
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--comfyui",
+        default=DEFAULT_VERSION,
+        help=f"a pinned version ({', '.join(PINNED)}) or a ComfyUI folder",
+    )
+
+
+def pytest_configure(config):
+    wanted = config.getoption("--comfyui")
+    config.host = find_host(pinned_copy(wanted) if wanted in PINNED else Path(wanted))
+    # ComfyUI picks its device once a process, and the other tests' tolerances are the CPU's.
+    only_gpu_tests = all("gpu" in Path(path.split("::")[0]).parts[-2:] for path in config.args)
+    import_comfyui(config.host.root, cpu=not only_gpu_tests)
+
+
+def pytest_report_header(config):
+    return f"ComfyUI: {config.host.root}"

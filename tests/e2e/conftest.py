@@ -1,0 +1,43 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from slipstream.harness.cli import run_command
+from slipstream.harness.demo.swap import DEMO_SERVER, on_demo_models
+from slipstream.harness.edits import overridden
+from slipstream.harness.host import PACK_ROOT
+from slipstream.harness.server import running_server
+from slipstream.harness.workflow import read_workflow, to_prompt
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig):
+    with running_server(pytestconfig.host, replace(DEMO_SERVER, cpu=True)) as server:
+        yield server
+
+
+@pytest.fixture
+def example(server):
+    """An example workflow as a prompt on the demo models, with overrides."""
+
+    def load(name, *overrides):
+        info = server.client.object_info
+        workflow = read_workflow(PACK_ROOT / "workflows" / f"{name}.json")
+        return overridden(on_demo_models(to_prompt(workflow, info)), overrides, info)
+
+    return load
+
+
+@pytest.fixture
+def run_json(server, capsys, tmp_path, monkeypatch):
+    """`slipstream run --json` against the shared server: its exit code and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(workflow, *flags):
+        code = run_command(
+            ["run", str(workflow), "--url", server.client.url, "--json", *map(str, flags)]
+        )
+        return code, json.loads(capsys.readouterr().out)
+
+    return run

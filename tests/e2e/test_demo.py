@@ -1,0 +1,79 @@
+"""The demo's pictures and figures. Its wall-clock targets are for the demo itself to show."""
+
+import numpy as np
+import pytest
+import torch
+
+from slipstream.harness.demo import scenes
+from slipstream.harness.demo.comparison import WORKFLOWS, compare_workflow, table
+from slipstream.harness.demo.picture import side_by_side
+from slipstream.harness.demo.standins import words
+from slipstream.harness.demo.swap import MODELS
+
+
+@pytest.fixture(scope="module")
+def comparisons(server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return {name: compare_workflow(server.client, name, folder / name, 1) for name in WORKFLOWS}
+
+
+def nearest(pixels, names):
+    return torch.cdist(pixels.reshape(-1, 3), torch.tensor([scenes.RGB[n] for n in names])).argmin(
+        1
+    )
+
+
+def described(frame):
+    """The colour, shape and ground of a picture, and where its shape is."""
+    picture, names = torch.tensor(frame) / 255, list(scenes.RGB)
+    labels = nearest(picture, names).view(picture.shape[:2])
+    counts = labels.flatten().bincount(minlength=len(names))
+    colour, ground = (
+        max(kind, key=lambda n: counts[names.index(n)]) for kind in (words.COLOURS, words.GROUNDS)
+    )
+    mask = nearest(picture, (ground, colour)).view(labels.shape).bool()
+    y, x = torch.meshgrid(*[torch.linspace(-1, 1, len(mask))] * 2, indexing="ij")
+    centre = (x[mask].mean(), y[mask].mean())
+
+    def overlap(shape):
+        outlines = (
+            scenes.outline(shape, x - centre[0], y - centre[1], r) for r in (0.5, 0.53, 0.56)
+        )
+        return max(((o < 0) & mask).sum() / ((o < 0) | mask).sum() for o in outlines)
+
+    return {colour, max(words.SHAPES, key=overlap), ground}, torch.stack(centre)
+
+
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_pictures_follow_their_prompts(comparisons, name):
+    comparison = comparisons[name]
+    asked = {
+        words.VOCABULARY[token.argmax()] for token in words.embed(comparison.text) if token.any()
+    }
+    for side in (comparison.uncached, comparison.cached):
+        (first, start), (last, end) = described(side.frames[0]), described(side.frames[-1])
+        assert first == last == asked - set(words.MOTIONS)
+        for motion in asked & set(words.MOTIONS):
+            assert (end - start) @ torch.tensor(scenes.HEADINGS[motion]).float() > 0.2
+
+
+@pytest.mark.parametrize(("name", "least"), [("flux_cache_dit", 2.4), ("wan_teacache", 1.7)])
+def test_the_headline_workflows_save_enough_work_at_25_db(comparisons, name, least):
+    comparison = comparisons[name]
+    assert comparison.uncached.run["blocks_run"] / comparison.cached.run["blocks_run"] >= least
+    assert 25 <= comparison.psnr < np.inf
+
+
+def test_the_table_and_the_picture(comparisons):
+    flux = comparisons["flux_cache_dit"]
+    text = table([flux])
+    assert f"{flux.speedup:.2f}x" in text
+    assert f"{flux.cached.run['blocks_run']} of 336" in text
+    assert "rdt=0.24" in text
+    picture = np.asarray(side_by_side([flux]))
+    assert (picture[60:188, 16:144] == flux.uncached.frames[0]).all()
+    assert (picture[60:188, 544:672] == flux.cached.frames[0]).all()
+
+
+def test_the_weights_stay_small():
+    assert 0 < sum(path.stat().st_size for path in MODELS.iterdir()) <= 14_000_000

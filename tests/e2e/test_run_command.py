@@ -1,0 +1,147 @@
+"""`slipstream run` against a running ComfyUI."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from slipstream.harness.cli import run_command
+from support.graphs import WORKFLOWS, node_id
+
+FLUX = WORKFLOWS / "flux_cache_dit.json"
+QUICK = ("--demo-models", "--set", "KSampler.steps=8")
+
+
+@pytest.mark.parametrize("workflow", sorted(WORKFLOWS.glob("*.json")), ids=lambda path: path.stem)
+def test_every_example_runs_and_skips(run_json, workflow):
+    code, result = run_json(workflow, "--demo-models")
+    assert code == 0, result
+    cached = [run for run in result["runs"] if run["cache"]]
+    assert cached
+    assert all(run["calls_reused"] > 0 for run in cached)
+    files = [Path(result["folder"], output["file"]) for output in result["outputs"]]
+    assert {file.suffix for file in files} in ({".json", ".png"}, {".json", ".webp"})
+    assert all(file.stat().st_size for file in files)
+    assert json.loads(Path(result["folder"], "run.json").read_bytes())["runs"] == result["runs"]
+
+
+def test_api_format_and_overrides(run_json, example, tmp_path):
+    prompt = example("flux_teacache")
+    (tmp_path / "api.json").write_text(json.dumps(prompt))
+    sampler = node_id(prompt, "KSampler")
+    overrides = [f"{sampler}.steps=5", "Prompt.text=12", "SlipstreamTeaCache.rel_l1_thresh=0.5"]
+    code, result = run_json("api.json", *(part for o in overrides for part in ("--set", o)))
+    assert code == 0, result
+    assert len(result["runs"][0]["denoise_step_ms"]) == 5
+    assert result["runs"][0]["cache"]["settings"]["rel_l1_thresh"] == 0.5
+    assert result["prompt"][node_id(prompt, "CLIPTextEncode")]["inputs"]["text"] == "12"
+
+
+def test_the_same_workflow_twice_is_measured_twice(run_json):
+    first, second = (run_json(FLUX, *QUICK)[1] for _ in range(2))
+    assert first["folder"] != second["folder"]
+    assert first["runs"][0]["denoise_step_ms"] != second["runs"][0]["denoise_step_ms"]
+
+
+def test_no_cache_bypasses_the_cache(run_json):
+    (run,) = run_json(FLUX, *QUICK, "--no-cache")[1]["runs"]
+    assert run["cache"] is None
+    assert run["blocks_run"] == run["blocks_total"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (("--set", "SlipstreamCacheDiT.Fn=12"), ["SlipstreamCacheDiT", "none of this model's 12"]),
+        (("--set", "UNETLoader.unet_name=gone.safetensors"), ["UNETLoader", "gone.safetensors"]),
+        (("--set", 'SaveImage.images=["1", 0]'), ["SaveImage", "mismatch"]),
+        (("--set", "KSampler.step=3"), ["no input 'step'", "steps"]),
+        (("--set", "KSampler.steps=2.5"), ["whole number"]),
+        (("--set", "Nobody.steps=3"), ["no node", "'Nobody'"]),
+        (("--set", "steps"), ["NODE.INPUT=VALUE"]),
+        (("--cpu",), ["--cpu is for a ComfyUI that slipstream starts"]),
+    ],
+)
+def test_failures_name_their_cause(run_json, flags, expected):
+    code, result = run_json(FLUX, *QUICK, *flags)
+    assert (code, result["ok"]) == (1, False)
+    for words in expected:
+        assert words in result["error"]
+
+
+def test_a_used_output_folder_is_left_alone(run_json, tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    code, result = run_json(FLUX, *QUICK, "--output", tmp_path)
+    assert code == 1
+    assert "not an empty folder" in result["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_the_deadline_takes_the_prompt_off_the_server(run_json, server):
+    code, result = run_json(FLUX, *QUICK, "--set", "KSampler.steps=10000", "--timeout", 1)
+    assert code == 1
+    assert "did not finish within 1 s" in result["error"]
+    deadline = time.monotonic() + 20
+    while server.client.get("/queue")["queue_running"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_progress_and_summary_for_people(server, capsys, tmp_path):
+    flags = ["--url", server.client.url, "--output", str(tmp_path / "out")]
+    assert run_command(["run", str(FLUX), *QUICK, *flags]) == 0
+    printed = capsys.readouterr()
+    assert "step 8/8" in printed.err
+    assert "Cache-DiT: reused" in printed.out
+
+
+def test_a_dead_server(capsys):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        assert run_command(["run", str(FLUX), "--url", url]) == 1
+    assert f"No ComfyUI answers at {url}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name", ["flux_cache_dit", "flux_teacache", "wan_cache_dit", "wan_teacache"]
+)
+def test_comfy_run_runs_our_workflows(server, example, tmp_path, name):
+    """The UI-format file goes to comfy-cli itself, with only its loaders and sizes swapped."""
+    workflow, swapped = json.loads((WORKFLOWS / f"{name}.json").read_bytes()), example(name)
+    for node in workflow["nodes"]:
+        if "Loader" in node["type"] or node["type"].startswith("Empty"):
+            demo = swapped[str(node["id"])]
+            node.update(
+                type=demo["class_type"], widgets_values=list(demo["inputs"].values()), properties={}
+            )
+    (tmp_path / "workflow.json").write_text(json.dumps(workflow))
+    (tmp_path / "knowledge").touch()
+    offline = (
+        "DO_NOT_TRACK",
+        "COMFY_NO_UPDATE_CHECK",
+        "COMFY_CLI_NO_REMOTE_REFRESH",
+        "COMFY_NO_WATCH",
+    )
+    environment = os.environ | dict.fromkeys(offline, "1")
+    environment |= dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
+    environment["COMFY_KNOWLEDGE_FILE"] = str(tmp_path / "knowledge")
+    before = set(server.client.get("/history"))
+    command = [sys.executable, "-m", "comfy_cli", "run", "--workflow", "workflow.json", "--wait"]
+    command += [
+        "--where",
+        "local",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        server.client.url.split(":")[-1],
+    ]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=120)
+    (entry,) = (entry for key, entry in server.client.get("/history").items() if key not in before)
+    (report,) = entry["outputs"][node_id(swapped, "SlipstreamTimingReport")]["slipstream_report"]
+    assert report["runs"][0]["calls_reused"] > 0
