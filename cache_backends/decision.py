@@ -12,6 +12,7 @@ class Reason(str, Enum):
 
     BELOW_THRESHOLD = "below_threshold"
     SCHEDULED_REUSE = "scheduled_reuse"
+    OTHER_CACHE = "other_cache"
     ABOVE_THRESHOLD = "above_threshold"
     NO_CACHE = "no_cache"
     DISABLED = "disabled"
@@ -35,7 +36,7 @@ class Decision:
 
     @property
     def reuse(self) -> bool:
-        return self.reason in (Reason.BELOW_THRESHOLD, Reason.SCHEDULED_REUSE)
+        return self.reason in (Reason.BELOW_THRESHOLD, Reason.SCHEDULED_REUSE, Reason.OTHER_CACHE)
 
 
 class Tokens(NamedTuple):

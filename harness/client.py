@@ -1,6 +1,7 @@
 """ComfyUI's HTTP and websocket API."""
 
 import json
+import socket
 import time
 import uuid
 from collections.abc import Callable
@@ -113,9 +114,14 @@ class Client:
 
     def _connect(self, client_id: str) -> websocket.WebSocket:
         address = f"ws{self.url.removeprefix('http')}/ws?clientId={client_id}"
-        direct = [] if self._session.trust_env else ["*"]
         try:
-            return websocket.create_connection(address, CONNECT_SECONDS, http_no_proxy=direct)
+            direct = None
+            if not self._session.trust_env and address.startswith("ws:"):
+                parts = urlsplit(address)  # a socket of our own keeps http_proxy out of it
+                direct = socket.create_connection(
+                    (parts.hostname, parts.port or 80), CONNECT_SECONDS
+                )
+            return websocket.create_connection(address, CONNECT_SECONDS, socket=direct)
         except (OSError, ValueError, websocket.WebSocketException) as error:
             raise ServerGone(f"No ComfyUI answers at {self.url} ({error}).") from error
 

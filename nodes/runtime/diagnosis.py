@@ -26,7 +26,7 @@ _CAUSES = {
     ),
     Reason.OUT_OF_RANGE: (
         "the change between steps was outside the range of the polynomial. "
-        "Use more steps, or set model_type to 'self-calibrating'"
+        "Set model_type to 'self-calibrating', which has no range"
     ),
     Reason.OUTSIDE_WINDOW: (
         "no step that could be skipped lies between start_percent and end_percent. Widen them"

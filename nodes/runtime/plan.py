@@ -7,7 +7,7 @@ from typing import Any
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP
 
-from . import journal
+from . import core_caches, journal
 from .families import require_family
 from .run import Run
 from .spans import BlockCacheConfig, check_fits
@@ -27,8 +27,10 @@ class Plan:
 def with_cache(patcher: Any, config: BlockCacheConfig) -> Any:
     check_fits(config, require_family(patcher.model, config.name))
     earlier = _plan_of(patcher).cache
-    replaced = earlier.name if earlier else None
-    return _with(patcher, cache=config, replaced=replaced, cache_node=journal.executing_node())
+    replaced = core_caches.name_in(patcher.model_options) or (earlier and earlier.name)
+    clone = _with(patcher, cache=config, replaced=replaced, cache_node=journal.executing_node())
+    core_caches.remove_from(clone)
+    return clone
 
 
 def with_timing(patcher: Any) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from ...cache_backends.decision import Decision, Reason
+from . import core_caches
 from .blocks import BlockPass, Span
 from .clock import clock_for
 from .families import find_family
-from .families.base import ModelInputs
+from .families.base import Family, ModelInputs
 from .schedule import Schedule
 from .spans import BlockCacheConfig, Spans
 from .streams import Streams, conditioning_label
@@ -24,11 +25,13 @@ class Run:
     ) -> None:
         sigma_max = float(patcher.get_model_object("model_sampling").sigma_max)
         self.schedule = Schedule(sampler, sigmas, sigma_max)
-        self.spans = None if cache is None else Spans(cache, self.schedule.steps)
+        self.core_cache = core_caches.name_in(patcher.model_options)
+        self.spans = Spans(cache, self.schedule.steps) if cache and not self.core_cache else None
         self.file_name = _file_name(patcher)
         self.timeline = Timeline(self.schedule, clock_for(patcher.load_device))
         self._streams = Streams()
         self._evaluation: Evaluation | None = None
+        self._last_calls: list[Call] = []
         self._step = 0
         self._lock = threading.Lock()  # core's multi-GPU split calls the model from threads
 
@@ -39,15 +42,21 @@ class Run:
     def predict_noise(
         self, executor: Any, x: torch.Tensor, sigma: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        self._evaluation = self.timeline.begin_evaluation(sigma)
+        evaluation = self._evaluation = self.timeline.begin_evaluation(sigma)
         continuing = self._streams.next_evaluation()
         if self.spans is not None:
             self.spans.keep_only(continuing)
-            self._step = self.schedule.step_of(self._evaluation.sigma, self.timeline.callbacks)
+            self._step = self.schedule.step_of(evaluation.sigma, self.timeline.callbacks)
         try:
-            return executor(x, sigma, *args, **kwargs)
+            denoised = executor(x, sigma, *args, **kwargs)
         finally:
             self._evaluation = None
+        if self.core_cache and not evaluation.calls:
+            evaluation.calls += [
+                call.spared(Decision(Reason.OTHER_CACHE)) for call in self._last_calls
+            ]
+        self._last_calls = evaluation.calls
+        return denoised
 
     def apply_model(
         self,
@@ -63,48 +72,51 @@ class Run:
     ) -> Any:
         model, options = executor.class_obj, transformer_options or {}
         family = find_family(model)
-        stream, span = None, Reason.NO_CACHE
         with self._lock:
             evaluation = self._evaluation or self.timeline.begin_evaluation(sigma)
-            if self._evaluation is not None:
-                stream = self._streams.identify(model, x, control, options)
-            if self.spans is not None:
-                span = self._span(self.spans, stream, family, model, x, sigma, kwargs)
+            stream = (
+                self._streams.identify(model, x, control, options) if self._evaluation else None
+            )
+            span = self._span(stream, family, model, x, sigma, kwargs)
         blocks = None
         if family is not None:
             blocks = BlockPass(family, span if isinstance(span, Span) else None, self._step)
         hooked = blocks.hooked(options) if blocks else options
         output = executor(x, sigma, c_concat, c_crossattn, control, hooked, *args, **kwargs)
-        evaluation.calls.append(self._record(stream, conditioning_label(options), span, blocks))
+        verdict = self._verdict(span, blocks, family.unhooked_blocks(kwargs) if family else 0)
+        evaluation.calls.append(Call(stream, conditioning_label(options), *verdict))
         return output
 
     def _span(
         self,
-        spans: Spans,
         stream: int | None,
-        family: Any,
+        family: Family | None,
         model: Any,
         x: torch.Tensor,
         sigma: torch.Tensor,
         keywords: dict[str, Any],
-    ) -> Any:
+    ) -> Span | Reason:
+        if self.spans is None:
+            return Reason.NO_CACHE
         if stream is None:
             return Reason.OUTSIDE_GUIDER
         if family is None:
             return Reason.UNSUPPORTED_MODEL
         whole = self.schedule.is_whole
         inputs = ModelInputs(tuple(x.shape), frozenset(keywords), whole, self.file_name)
-        return spans.span(stream, family, inputs, model.model_sampling.timestep(sigma))
+        return self.spans.span(stream, family, inputs, model.model_sampling.timestep(sigma))
 
-    def _record(
-        self, stream: int | None, label: str, span: Span | Reason, blocks: BlockPass | None
-    ) -> Call:
+    def _verdict(
+        self, span: Span | Reason, blocks: BlockPass | None, unhooked: int
+    ) -> tuple[Decision, int | None, int | None]:
+        """What became of a call, and how many blocks ran of how many."""
         undecided = Decision(span if isinstance(span, Reason) else Reason.HOOKS_NOT_CALLED)
-        if blocks is None or not blocks.hooks_called:
-            return Call(stream, label, undecided)
-        return Call(
-            stream, label, blocks.decision or undecided, blocks.blocks_run, len(blocks.keys)
-        )
+        if blocks is None or not (blocks.hooks_called or self.core_cache):
+            return undecided, None, None
+        total = len(blocks.keys) + unhooked
+        if not blocks.hooks_called:
+            return Decision(Reason.OTHER_CACHE), 0, total
+        return blocks.decision or undecided, blocks.blocks_run + unhooked, total
 
     def release(self) -> None:
         """Frees the tensors now: a traceback would otherwise keep them alive."""

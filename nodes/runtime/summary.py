@@ -26,7 +26,7 @@ def summarise(
         "settings": {
             "sampler": run.schedule.sampler,
             "steps": run.schedule.steps,
-            "cfg": getattr(guider, "cfg", None),
+            "cfg": getattr(guider, "cfg1", getattr(guider, "cfg", None)),
             "seed": seed,
             "latent_shape": list(noise.shape),
         },
@@ -57,6 +57,8 @@ def _cache_summary(run: Run, cache: BlockCacheConfig, replaced: str | None) -> d
         )
     title = f"{cache.name} ({polynomial})" if polynomial else cache.name
     result = outcome(cache, run.timeline.calls(), run.schedule.steps)
+    if run.core_cache:
+        result = f"Warning: it is off, because a later node put {run.core_cache} on this model."
     return {
         "name": cache.name,
         "settings": asdict(cache),

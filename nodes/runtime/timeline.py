@@ -1,7 +1,7 @@
 """The records of one sampling run, and how they group into steps."""
 
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -21,6 +21,10 @@ class Call:
     decision: Decision
     blocks_run: int | None = None
     blocks_total: int | None = None
+
+    def spared(self, decision: Decision) -> "Call":
+        """This call, as it counts when a whole evaluation is answered without the model."""
+        return replace(self, decision=decision, blocks_run=self.blocks_total and 0)
 
     def as_dict(self) -> dict[str, Any]:
         return {

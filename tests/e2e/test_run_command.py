@@ -100,6 +100,14 @@ def test_progress_and_summary_for_people(server, capsys, tmp_path):
     assert "Cache-DiT: reused" in printed.out
 
 
+def test_a_proxy_is_not_asked_for_this_machine(run_json, monkeypatch):
+    with socket.socket() as dead_proxy:
+        dead_proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{dead_proxy.getsockname()[1]}")
+        monkeypatch.delenv("no_proxy", raising=False)
+        assert run_json(FLUX, *QUICK)[0] == 0
+
+
 def test_a_dead_server(capsys):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

@@ -8,6 +8,7 @@ from pathlib import Path
 import comfy.model_management
 import pytest
 import torch
+from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 
 from slipstream.harness.benchmarks.sampling import random_text
 from support.models import DEPTH, cache_dit, empty_latent, fresh_model, sample, teacache
@@ -94,6 +95,21 @@ def test_the_later_of_two_caches_wins_and_says_so(model, earlier, later):
     both = sample(later(earlier(model)))
     assert both.equals(sample(later(model)))
     assert f"replaced the {sample(earlier(model)).run['cache']['name']}" in both.message
+
+
+@pytest.mark.parametrize("node", [EasyCacheNode, LazyCacheNode])
+def test_the_later_wins_against_cores_caches_too(cached, wan, node):
+    def core(model):
+        return node.execute(model, 3.0, 0.0, 1.0, False)[0]
+
+    name = node.__name__.removesuffix("Node")
+    ours = sample(cached(core(wan)), 10)
+    assert ours.equals(sample(cached(wan), 10))
+    assert f"replaced the {name}" in ours.message
+    theirs = sample(core(cached(wan)), 10)
+    assert theirs.equals(sample(core(wan), 10))
+    assert f"a later node put {name}" in theirs.message
+    assert theirs.blocks == theirs.run["blocks_run"] == (10 - len(theirs.reused_steps)) * DEPTH < 40
 
 
 def test_two_experts_skip_apart_on_every_queue(cached, dtype):

@@ -53,6 +53,15 @@ def test_every_core_sampler_keeps_to_its_schedule(sampler):
         assert abs(by_sigma.step_of(sigma, 0) - by_count.step_of(None, count)) <= slack
 
 
+def test_counts_include_vaces_own_blocks(cached):
+    result = sample(cached(shared_model("vace")))
+    assert result.reused_steps
+    assert (result.run["blocks_run"], result.run["blocks_total"]) == (
+        result.blocks,
+        6 * (DEPTH + 2),
+    )
+
+
 def test_timing_changes_nothing_and_needs_no_cache(model):
     result = sample(timed(model), cfg=3, seed=4)
     assert result.equals(sample(model, cfg=3, seed=4))

@@ -58,7 +58,7 @@ def timed(model):
 def counting_blocks(model):
     """Counts at the modules themselves, apart from anything that Slipstream reports."""
     network, ran = model.model.diffusion_model, []
-    names = ("double_blocks", "single_blocks", "blocks")
+    names = ("double_blocks", "single_blocks", "blocks", "vace_blocks")
     blocks = [block for name in names for block in getattr(network, name, [])]
     handles = [block.register_forward_hook(lambda *_: ran.append(1)) for block in blocks]
     try:

@@ -40,6 +40,10 @@ class Family(ABC):
     def block_keys(self) -> list[BlockKey]:
         """The `patches_replace` keys, in the order in which the blocks run."""
 
+    def unhooked_blocks(self, keywords: dict[str, Any]) -> int:
+        """How many further blocks a call runs that no hook can skip."""
+        return 0
+
     def read(self, key: BlockKey, state: BlockArgs) -> Tokens:
         """The hidden state in a block's arguments or results."""
         return Tokens(state["img"])

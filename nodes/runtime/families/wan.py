@@ -25,6 +25,11 @@ class WanFamily(Family):
     def block_keys(self) -> list[BlockKey]:
         return [("double_block", i) for i in range(len(self.network.blocks))]
 
+    def unhooked_blocks(self, keywords: dict[str, Any]) -> int:
+        return len(getattr(self.network, "vace_blocks", ())) * len(
+            keywords.get("vace_strength", ())
+        )
+
     def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
         if kind is Signal.TIME_PROJECTION:
             return args["vec"].clone()
