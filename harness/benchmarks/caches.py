@@ -1,5 +1,6 @@
 """How much of the skipped blocks' time the caches deliver, and what they cost when they miss."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..demo import architectures
 from ..progress import say
 from ..tables import markdown_table
 from .sampling import loaded, sample
-from .stopwatch import Job, best_times
+from .stopwatch import Job, speedups
 
 STEPS = 12
 LEAST_EFFICIENCY = 0.92
@@ -55,12 +56,14 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
     """Prints a table, and returns whether every target was met."""
     device = comfy.model_management.get_torch_device()
     width = width or (512 if device.type == "cpu" else 1536)
-    pixels = pixels or (256 if device.type == "cpu" else 1024)
+    pixels = pixels or (192 if device.type == "cpu" else 1024)
     clock, side = clock_for(device), pixels // 8
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # several would wait for each other whenever the machine is busy
+    logging.getLogger("slipstream").setLevel(logging.ERROR)
     families = {
-        "FLUX, 6 + 12 blocks": (partial(architectures.flux, width, 6, 12), (1, 16, side, side)),
-        "Wan, 18 blocks": (partial(architectures.wan, width, 18), (1, 16, 1, side, side)),
+        "FLUX, 4 + 8 blocks": (partial(architectures.flux, width, 4, 8), (1, 16, side, side)),
+        "Wan, 12 blocks": (partial(architectures.wan, width, 12), (1, 16, 1, side, side)),
     }
     rows = []
     for family, (build, shape) in families.items():
@@ -69,15 +72,17 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
             name: partial(_sample, model, torch.zeros(shape))
             for name, model in _variants(loaded(build())).items()
         }
-        times = best_times(jobs, rounds, clock)
-        for name in list(jobs)[1:]:
+        runs = {}
+        for name in list(jobs)[1:]:  # warms up, too
             jobs[name](lambda *_: None)
-            run = journal.current_runs()[-1]
-            rows.append([family, *_row(name, times["plain"] / times[name], run)])
+            runs[name] = journal.current_runs()[-1]
+        measured = speedups(jobs, rounds, clock.wait)
+        for name, run in runs.items():
+            rows.append([family, *_row(name, measured[name], run)])
     print(markdown_table(["Model", "Variant", "Blocks run", "Measured", "Target", "Met"], rows))
     print(
         f"\nRandom weights of width {width}, {(side // 2) ** 2} tokens, {STEPS} euler steps, "
-        f"best of {rounds} rounds, on {clock.device_name()}."
+        f"median of {rounds} rounds, on {clock.device_name()}."
     )
     return all(row[-1] == "yes" for row in rows)
 

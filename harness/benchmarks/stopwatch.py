@@ -1,35 +1,72 @@
-"""Wall-clock times that can tell 1% apart on a machine that is not perfectly quiet."""
+"""Wall-clock times that can tell 1% apart on a machine whose speed drifts by more.
 
-import logging
+The jobs sample in lockstep, one step each in turn, so that all of them meet the same drift.
+"""
+
 import random
+import time
 from collections.abc import Callable, Mapping
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
+from threading import Semaphore
 from typing import Any
 
-from ...nodes.runtime.clock import HostClock
+import numpy as np
 
 Job = Callable[[Callable[..., None]], Any]  # samples, given the sampler's callback
 
 
-def _laps(job: Job, clock: HostClock) -> list[float]:
-    clock.wait()
-    marks = [clock.mark()]
-    job(lambda *_: marks.append(clock.mark()))
-    marks.append(clock.mark())
-    clock.wait()
-    return [clock.milliseconds(start, end) for start, end in pairwise(marks)]
+class _Turns:
+    """A job in a thread of its own, which runs only from one callback to the next."""
+
+    def __init__(self, job: Job, threads: ThreadPoolExecutor, wait: Callable[[], None]) -> None:
+        self.laps: list[float] = []
+        self.finished = False
+        self._go, self._paused, self._wait = Semaphore(0), Semaphore(0), wait
+        self.result = threads.submit(self._run, job)
+
+    def _run(self, job: Job) -> None:
+        self._begin_lap()
+        try:
+            job(self._callback)
+        finally:
+            self.finished = True
+            self._end_lap()
+
+    def _callback(self, *_: Any) -> None:
+        self._end_lap()
+        self._begin_lap()
+
+    def _begin_lap(self) -> None:
+        self._go.acquire()
+        self._started = time.perf_counter()
+
+    def _end_lap(self) -> None:
+        self._wait()
+        self.laps.append(time.perf_counter() - self._started)
+        self._paused.release()
+
+    def take_turn(self) -> None:
+        self._go.release()
+        self._paused.acquire()
 
 
-def best_times(jobs: Mapping[str, Job], rounds: int, clock: HostClock) -> dict[str, float]:
-    """Milliseconds for each job: the sum of each step's fastest time, set-up and finish included.
+def speedups(jobs: Mapping[str, Job], rounds: int, wait: Callable[[], None]) -> dict[str, float]:
+    """Each job's speed-up over the first, with set-up and finish included.
 
-    The jobs take turns in a shuffled order, so that none has the quiet moments to itself.
+    A step counts by the median, over the rounds, of its time relative to the first job's.
+    `wait` returns when the device has finished.
     """
     laps: dict[str, list[list[float]]] = {name: [] for name in jobs}
     order = random.Random(0)
-    logging.getLogger("slipstream").addHandler(logging.NullHandler())
-    logging.getLogger("slipstream").propagate = False
     for _ in range(rounds):
-        for name in order.sample(list(jobs), len(jobs)):
-            laps[name].append(_laps(jobs[name], clock))
-    return {name: sum(map(min, zip(*runs, strict=True))) for name, runs in laps.items()}
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            runs = {name: _Turns(job, threads, wait) for name, job in jobs.items()}
+            while pending := [run for run in runs.values() if not run.finished]:
+                for run in order.sample(pending, len(pending)):
+                    run.take_turn()
+        for name, run in runs.items():
+            run.result.result()
+            laps[name].append(run.laps)
+    base = np.array(next(iter(laps.values())))
+    shares = np.median(base, axis=0) / np.median(base, axis=0).sum()
+    return {name: 1 / float(shares @ np.median(each / base, axis=0)) for name, each in laps.items()}

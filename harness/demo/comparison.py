@@ -1,6 +1,5 @@
 """An example workflow on the demo models, with its cache bypassed and with it on."""
 
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from ..workflow import read_workflow, to_prompt
 from .swap import on_demo_models
 
 WORKFLOWS = ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
-ROUNDS = 3
+ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def compare_workflow(client: Client, name: str, folder: Path, rounds: int = ROUN
     sides = {
         side: Side(
             result_frames(runs[0], folder / f"{side}-1"),
-            statistics.median(result["runs"][0]["total_ms"] for result in runs),
+            min(result["runs"][0]["total_ms"] for result in runs),
             runs[0]["runs"][0],
         )
         for side, runs in results.items()
@@ -82,7 +81,7 @@ def table(comparisons: list[Comparison]) -> str:
                 ["Workflow", "Uncached", "Cached", "Speed-up", "Blocks run", "PSNR"], rows
             ),
             "",
-            f"Wall-clock sampling time of the tiny demo models on {device}; median of {ROUNDS}.",
+            f"Wall-clock sampling time of the tiny demo models on {device}; best of {ROUNDS}.",
             "PSNR is against the uncached picture. The settings are the workflows' own:",
             "",
             *(f"- {c.name}: {_settings(c.cached.run)}" for c in comparisons),

@@ -1,11 +1,11 @@
 """The demo's picture: a row for each workflow, uncached on the left and cached on the right."""
 
-import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from .comparison import Comparison
+from .swap import SIZES
 
-TILE, TILES, MARGIN, CAPTION = 128, 4, 16, 44
+TILE, TILES, MARGIN, CAPTION = 160, 3, 16, 44
 
 
 def side_by_side(comparisons: list[Comparison]) -> Image.Image:
@@ -21,7 +21,9 @@ def side_by_side(comparisons: list[Comparison]) -> Image.Image:
             draw.text(
                 (left, top + 22), f"{captions[column]}, {side.milliseconds:.0f} ms", "#555", font
             )
-            for slot, frame in enumerate(np.linspace(0, len(side.frames) - 1, TILES).round()):
-                tile = Image.fromarray(side.frames[int(frame)]).resize((TILE, TILE))
+            is_video = len(side.run["settings"]["latent_shape"]) == 5
+            stride = SIZES["wan"]["length"] // (TILES - 1) if is_video else 1  # first, middle, last
+            for slot, frame in enumerate(side.frames[::stride][:TILES]):
+                tile = Image.fromarray(frame).resize((TILE, TILE))
                 sheet.paste(tile, (left + slot * TILE, top + CAPTION))
     return sheet

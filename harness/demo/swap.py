@@ -15,7 +15,7 @@ DEMO_SERVER = ServerOptions(
 )
 # The sizes that the models were trained at.
 SIZES = {
-    "flux": {"width": 96, "height": 96, "batch_size": 8},
+    "flux": {"width": 96, "height": 96, "batch_size": 16},
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
 }
 SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo")

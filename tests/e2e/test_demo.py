@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from slipstream.harness.demo import scenes
 from slipstream.harness.demo.comparison import WORKFLOWS, compare_workflow, table
@@ -69,10 +70,12 @@ def test_the_table_and_the_picture(comparisons):
     text = table([flux])
     assert f"{flux.speedup:.2f}x" in text
     assert f"{flux.cached.run['blocks_run']} of 336" in text
-    assert "rdt=0.24" in text
+    assert "rdt=0.6" in text
     picture = np.asarray(side_by_side([flux]))
-    assert (picture[60:188, 16:144] == flux.uncached.frames[0]).all()
-    assert (picture[60:188, 544:672] == flux.cached.frames[0]).all()
+    for left, side in ((16, flux.uncached), (512, flux.cached)):
+        assert (
+            picture[60:220, left : left + 160] == Image.fromarray(side.frames[0]).resize((160, 160))
+        ).all()
 
 
 def test_the_weights_stay_small():

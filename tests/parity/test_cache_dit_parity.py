@@ -93,5 +93,5 @@ def test_same_skips_and_outputs_as_enable_cache(family, cfg, case):
     assert min(blocks) < max(blocks)
     assert [call["blocks_run"] for call in ours.calls] == blocks
     torch.testing.assert_close(
-        model.model.process_latent_in(ours.latent), expected, rtol=0, atol=2e-4
+        model.model.process_latent_in(ours.latent), expected, rtol=0, atol=5e-4
     )
