@@ -5,13 +5,14 @@ Wan's between-block patches. So each stream drives the library's context manager
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 
-from .decision import Decision, Reason, Tokens, storage_device
+from .decision import Decision, Reason, Tokens, check_window, storage_device
 
 CALIBRATORS = ("none", "taylorseer", "dmd", "foca")
 SCM_PRESETS = ("none", "slow", "medium", "fast", "ultra")
@@ -33,8 +34,11 @@ class CacheDiTConfig:
     scm_preset: str = "none"
     scm_policy: str = "dynamic"
     cache_device: str = "default"
+    start_percent: float = 0.0
+    end_percent: float = 1.0
 
     def __post_init__(self) -> None:
+        check_window(self.start_percent, self.end_percent)
         for field, least in (("Fn", 1), ("Bn", 0), ("warmup", 0), ("rdt", 0)):
             if not getattr(self, field) >= least:
                 raise ValueError(f"{field} must be {least} or more, not {getattr(self, field)}.")
@@ -58,8 +62,22 @@ def library() -> ModuleType:
     return cache_dit.caching
 
 
-def computed_steps(config: CacheDiTConfig, steps: int) -> list[bool]:
-    """For each sampler step, whether it must compute. As in cache-dit, a preset replaces warmup."""
+def forced_steps(
+    config: CacheDiTConfig, sigmas: list[float], percent_to_sigma: Callable[[float], float]
+) -> list[Reason | None]:
+    """For each sampler step, why it must compute, if it must."""
+    masked = Reason.WARMUP if config.scm_preset == "none" else Reason.SCHEDULED_COMPUTE
+    # A custom schedule may start above the model's own highest sigma.
+    highest = percent_to_sigma(config.start_percent) if config.start_percent else math.inf
+    lowest = percent_to_sigma(config.end_percent)
+    return [
+        masked if computes else None if lowest <= sigma <= highest else Reason.OUTSIDE_WINDOW
+        for computes, sigma in zip(_mask(config, len(sigmas) - 1), sigmas, strict=False)
+    ]
+
+
+def _mask(config: CacheDiTConfig, steps: int) -> list[bool]:
+    """As in cache-dit, a preset replaces the warm-up."""
     if config.scm_preset == "none":
         return [step < config.warmup for step in range(steps)]
     if steps < 8 and steps not in (4, 6):
@@ -80,9 +98,9 @@ def calibrator_config(config: CacheDiTConfig) -> Any:
 
 
 class CacheDiT:
-    def __init__(self, config: CacheDiTConfig, must_compute: list[bool]) -> None:
+    def __init__(self, config: CacheDiTConfig, forced: list[Reason | None]) -> None:
         self._config = config
-        self._must_compute = must_compute
+        self._forced = forced
         self._probe: torch.Tensor | None = None
         self._has_text = False
         # The library counts calls, not sampler steps, so its mask grows by one entry a call.
@@ -106,7 +124,7 @@ class CacheDiT:
 
     def decide(self, probe: torch.Tensor, step: int) -> Decision:
         manager = self._manager
-        forced = self._forced(step)
+        forced = self._forced[step] or (Reason.NO_HISTORY if self._probe is None else None)
         self._mask.append(int(forced is not None))
         manager.mark_step_begin()
         if forced is None and self._probe is not None:
@@ -124,11 +142,6 @@ class CacheDiT:
         # The library marks "not measured" with negative distances.
         real = distance is not None and 0 <= distance < math.inf
         return Decision(reason, distance if real else None, self._config.rdt)
-
-    def _forced(self, step: int) -> Reason | None:
-        if self._must_compute[step]:
-            return Reason.WARMUP if self._config.scm_preset == "none" else Reason.SCHEDULED_COMPUTE
-        return Reason.NO_HISTORY if self._probe is None else None
 
     @staticmethod
     def _reason(reuse: bool, measured: bool) -> Reason:

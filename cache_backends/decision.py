@@ -66,3 +66,11 @@ def l1_sums(current: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
 
 def storage_device(cache_device: str, tensor: torch.Tensor) -> torch.device:
     return torch.device("cpu") if cache_device == "cpu" else tensor.device
+
+
+def check_window(start_percent: float, end_percent: float) -> None:
+    if not start_percent <= end_percent:
+        raise ValueError(
+            f"start_percent ({start_percent}) is after end_percent ({end_percent}), "
+            "so no step could be skipped. Swap them."
+        )

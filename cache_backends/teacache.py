@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from .coefficients import Polynomial
-from .decision import Decision, Reason, Tokens, l1_sums, storage_device
+from .decision import Decision, Reason, Tokens, check_window, l1_sums, storage_device
 
 AUTO = "auto"
 SELF_CALIBRATING = "self-calibrating"
@@ -29,11 +29,7 @@ class TeaCacheConfig:
     def __post_init__(self) -> None:
         if not self.rel_l1_thresh >= 0:
             raise ValueError(f"rel_l1_thresh must be 0 or more, not {self.rel_l1_thresh}.")
-        if not self.start_percent <= self.end_percent:
-            raise ValueError(
-                f"start_percent ({self.start_percent}) is after end_percent ({self.end_percent}), "
-                "so no step could be skipped. Swap them."
-            )
+        check_window(self.start_percent, self.end_percent)
 
 
 class SelfCalibration:

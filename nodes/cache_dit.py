@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..cache_backends.cache_dit import CALIBRATORS, SCM_POLICIES, SCM_PRESETS, CacheDiTConfig
-from .inputs import CATEGORY, cache_device
+from .inputs import CATEGORY, cache_device, window
 from .runtime.plan import with_cache
 
 DEFAULTS = CacheDiTConfig()
@@ -81,6 +81,7 @@ class ApplyCacheDiT(io.ComfyNode):
                     rare=True,
                 ),
                 cache_device(optional=True),
+                *window("the model's noise range, as ControlNet counts it", rare=True),
             ],
             outputs=[io.Model.Output(tooltip="The model, with the cache on.")],
         )

@@ -1,11 +1,15 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .cache_dit import ApplyCacheDiT
+from .replacements import register_replacements
 from .step_timing import StepTiming
 from .teacache import ApplyTeaCache
 from .timing_report import TimingReport
 
 
 class SlipstreamExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        await register_replacements()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [ApplyTeaCache, ApplyCacheDiT, StepTiming, TimingReport]

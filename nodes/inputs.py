@@ -15,3 +15,19 @@ def cache_device(optional: bool = False) -> io.Combo.Input:
         tooltip="Where the cache keeps its tensors. 'default' is the sampling device; 'cpu' saves "
         "VRAM and costs a copy each step. 'cuda', which old workflows hold, means 'default'.",
     )
+
+
+def window(measure: str, rare: bool = False) -> list[io.Float.Input]:
+    return [
+        io.Float.Input(
+            name,
+            default=default,
+            min=0.0,
+            max=1.0,
+            step=0.01,
+            optional=rare,
+            advanced=rare,
+            tooltip=f"Skip nothing {side} this share of {measure}.",
+        )
+        for name, default, side in (("start_percent", 0.0, "before"), ("end_percent", 1.0, "after"))
+    ]

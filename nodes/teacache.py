@@ -4,7 +4,7 @@ from comfy_api.latest import io
 
 from ..cache_backends.coefficients import POLYNOMIALS, UNSUPPORTED_NAMES
 from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
-from .inputs import CATEGORY, cache_device
+from .inputs import CATEGORY, cache_device, window
 from .runtime.plan import with_cache
 
 
@@ -36,22 +36,7 @@ class ApplyTeaCache(io.ComfyNode):
                     tooltip="Skip while the estimated change since the last computed step is under "
                     "this. 0 turns the cache off. Published: FLUX 0.25 to 0.6, Wan 0.15 to 0.3.",
                 ),
-                io.Float.Input(
-                    "start_percent",
-                    default=defaults.start_percent,
-                    min=0.0,
-                    max=1.0,
-                    step=0.01,
-                    tooltip="Skip nothing before this share of the sampler's steps.",
-                ),
-                io.Float.Input(
-                    "end_percent",
-                    default=defaults.end_percent,
-                    min=0.0,
-                    max=1.0,
-                    step=0.01,
-                    tooltip="Skip nothing after this share of the sampler's steps.",
-                ),
+                *window("the sampler's steps"),
                 cache_device(),
                 io.Int.Input(
                     "max_consecutive_skips",

@@ -8,6 +8,7 @@ from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP
 
 from . import core_caches, journal
+from .events import Audience
 from .families import require_family
 from .run import Run
 from .spans import BlockCacheConfig, check_fits
@@ -63,7 +64,8 @@ def _sample(
 ) -> Any:
     if len(sigmas) < 2:
         return executor(guider, sigmas, extra_args, callback, noise, *args, **kwargs)
-    run = Run(plan.cache, guider.model_patcher, executor.class_obj, sigmas)
+    audience = Audience(plan.cache_node, plan.timing_node)
+    run = Run(plan.cache, guider.model_patcher, executor.class_obj, sigmas, audience)
     extra_args = {**extra_args, "model_options": _wrapped(extra_args["model_options"], run)}
     original_options = guider.model_options
     guider.model_options = _wrapped(original_options, run)
@@ -75,7 +77,9 @@ def _sample(
         guider.model_options = original_options
         run.release()
     summary = summarise(run, plan.cache, plan.replaced, guider, extra_args.get("seed"), noise)
-    journal.publish({"cache_node": plan.cache_node, "timing_node": plan.timing_node, **summary})
+    summary = {"cache_node": plan.cache_node, "timing_node": plan.timing_node, **summary}
+    journal.publish(summary)
+    audience.send("run", summary)
     return samples
 
 

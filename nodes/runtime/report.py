@@ -8,9 +8,9 @@ from typing import Any
 
 import folder_paths
 import torch
-from comfy_execution.graph_utils import is_link
 
 from . import journal
+from .events import upstream
 
 FORMAT = "slipstream.timing"
 VERSION = 1
@@ -25,8 +25,8 @@ def build_report(graph: Any, node_id: str | None) -> dict[str, Any]:
     """The runs of the samplers upstream of `node_id`, or every run where there is no graph."""
     runs = journal.current_runs()
     if graph is not None and node_id is not None:
-        upstream = _upstream(graph, node_id)
-        runs = [run for run in runs if _lineage(graph, run["sampler_node"]) & upstream]
+        before = upstream(lambda key: graph.has_node(key) and graph.get_node(key), node_id)
+        runs = [run for run in runs if _lineage(graph, run["sampler_node"]) & before]
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -34,18 +34,25 @@ def build_report(graph: Any, node_id: str | None) -> dict[str, Any]:
         "prompt_id": journal.executing_prompt(),
         "torch": str(torch.__version__),
         "note": None if runs else NOTHING_MEASURED,
-        "runs": runs,
+        "runs": [_with_measured_speedup(run, runs) for run in runs],
     }
 
 
-def _upstream(graph: Any, node_id: str) -> set[str]:
-    found, pending = set(), [node_id]
-    while pending:
-        for value in graph.get_node(pending.pop())["inputs"].values():
-            if is_link(value) and value[0] not in found and graph.has_node(value[0]):
-                found.add(value[0])
-                pending.append(value[0])
-    return found
+def _with_measured_speedup(run: dict[str, Any], runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Against an uncached run of the same job in this report, leaving out both warm-ups."""
+    baselines = (other for other in runs if _job(other) == _job(run) and not other["calls_reused"])
+    baseline = next((other for other in baselines if other["cache"] is None), None)
+    speedup = None
+    if run["cache"] is not None and baseline is not None:
+        plain, cached = (r["total_ms"] - (r["warmup_ms"] or 0) for r in (baseline, run))
+        speedup = round(plain / cached, 3)
+    return {**run, "measured_speedup": speedup}
+
+
+def _job(run: dict[str, Any]) -> tuple[Any, ...]:
+    sigmas = [step["sigma"] for step in run["steps"]]
+    settings = {**run["settings"], "seed": None}
+    return run["model"], run["device"], settings, sigmas, run["calls"], run["blocks_total"]
 
 
 def _lineage(graph: Any, node_id: str) -> set[str]:

@@ -11,6 +11,7 @@ from ...cache_backends.decision import Decision, Reason
 from . import core_caches
 from .blocks import BlockPass, Span
 from .clock import clock_for
+from .events import Audience
 from .families import find_family
 from .families.base import Family, ModelInputs
 from .schedule import Schedule
@@ -21,22 +22,36 @@ from .timeline import Call, Evaluation, Timeline
 
 class Run:
     def __init__(
-        self, cache: BlockCacheConfig | None, patcher: Any, sampler: Any, sigmas: torch.Tensor
+        self,
+        cache: BlockCacheConfig | None,
+        patcher: Any,
+        sampler: Any,
+        sigmas: torch.Tensor,
+        audience: Audience,
     ) -> None:
-        sigma_max = float(patcher.get_model_object("model_sampling").sigma_max)
-        self.schedule = Schedule(sampler, sigmas, sigma_max)
+        model_sampling = patcher.get_model_object("model_sampling")
+        self.schedule = Schedule(sampler, sigmas, float(model_sampling.sigma_max))
         self.core_cache = core_caches.name_in(patcher.model_options)
-        self.spans = Spans(cache, self.schedule.steps) if cache and not self.core_cache else None
+        self.spans = None
+        if cache is not None and not self.core_cache:
+            self.spans = Spans(cache, self.schedule.sigmas, model_sampling.percent_to_sigma)
         self.file_name = _file_name(patcher)
         self.timeline = Timeline(self.schedule, clock_for(patcher.load_device))
         self._streams = Streams()
         self._evaluation: Evaluation | None = None
         self._last_calls: list[Call] = []
         self._step = 0
+        self._audience = audience
+        self._steps_sent = 0
         self._lock = threading.Lock()  # core's multi-GPU split calls the model from threads
 
     def callback(self, inner: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
         self.timeline.called_back()
+        if steps := self.timeline.steps_since(self._steps_sent):
+            self._steps_sent = steps[-1]["index"] + 1
+            unit = "step" if self.schedule.calls_back_each_step else "evaluation"
+            progress = {"unit": unit, "planned_steps": self.schedule.steps, "steps": steps}
+            self._audience.send("steps", progress)
         return None if inner is None else inner(*args, **kwargs)
 
     def predict_noise(

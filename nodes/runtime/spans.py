@@ -1,10 +1,11 @@
 """Turns a cache's settings into a span of blocks, with a cache for each stream."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, computed_steps, library
+from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, library
 from ...cache_backends.coefficients import POLYNOMIALS, Polynomial
 from ...cache_backends.decision import Reason
 from ...cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCache, TeaCacheConfig
@@ -36,14 +37,19 @@ def check_fits(config: BlockCacheConfig, family: Family) -> None:
 class Spans:
     """The block caches of one sampling run."""
 
-    def __init__(self, config: BlockCacheConfig, steps: int) -> None:
+    def __init__(
+        self,
+        config: BlockCacheConfig,
+        sigmas: list[float],
+        percent_to_sigma: Callable[[float], float],
+    ) -> None:
         self.notes: dict[str, None] = {}  # an ordered set
         self.polynomials: dict[str, None] = {}
         self._config = config
-        self._steps = steps
+        self._steps = len(sigmas) - 1
         self._caches: dict[int, TeaCache | CacheDiT] = {}
         if isinstance(config, CacheDiTConfig):
-            self._must_compute = computed_steps(config, steps)
+            self._forced = forced_steps(config, sigmas, percent_to_sigma)
             self._disabled = config.rdt == 0 and config.scm_policy != "static"
         else:
             self._disabled = config.rel_l1_thresh == 0
@@ -65,7 +71,7 @@ class Spans:
             check_fits(config, family)  # a guider may run a second model under our options
         if isinstance(config, CacheDiTConfig):
             if stream not in caches:
-                caches[stream] = CacheDiT(config, self._must_compute)
+                caches[stream] = CacheDiT(config, self._forced)
             return Span(config.Fn, last - config.Bn, caches[stream], config.cache_device)
         polynomial = self._polynomial(config, family, inputs)
         if stream not in caches:

@@ -91,6 +91,17 @@ class Timeline:
             for index, (first, stop) in enumerate(pairwise([*starts, count]))
         ]
 
+    def steps_since(self, done: int) -> list[dict[str, Any]]:
+        """The steps after the first `done` that the device has finished, without waiting for it."""
+        starts = self._step_starts
+        if not self.schedule.calls_back_each_step:
+            starts = list(range(len(self.evaluations)))
+        return [
+            self._step(index, first, stop)
+            for index, (first, stop) in enumerate(pairwise(starts[done:]), done)
+            if 0 <= first < stop and self.clock.reached(self.evaluations[stop].mark)
+        ]
+
     def _step(self, index: int, first: int, stop: int) -> dict[str, Any]:
         calls = [call for evaluation in self.evaluations[first:stop] for call in evaluation.calls]
         reused = sum(call.decision.reuse for call in calls)

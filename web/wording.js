@@ -1,0 +1,63 @@
+// A timing report's numbers and codes, as words.
+
+export const STATES = { computed: "computed", partial: "partly reused", reused: "reused" };
+
+const REASONS = {
+  scheduled_reuse: "by the SCM mask",
+  scheduled_compute: "by the SCM mask",
+  other_cache: "by another cache",
+  disabled: "threshold 0",
+  warmup: "warm-up",
+  no_history: "nothing to reuse yet",
+  last_step: "last step",
+  outside_window: "outside start and end",
+  skip_limit: "limit on skips",
+  out_of_range: "outside the polynomial's range",
+  hooks_not_called: "out of the cache's reach",
+  outside_guider: "out of the cache's reach",
+  unsupported_model: "unsupported model",
+};
+
+const short = (number) => String(Number(number.toPrecision(3)));
+
+export function duration(ms) {
+  return ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${short(ms)} ms`;
+}
+
+function describeCall(call) {
+  const parts = [REASONS[call.reason]];
+  if (call.distance != null) {
+    const sign = call.distance < call.threshold ? "<" : "≥";
+    parts.push(`distance ${short(call.distance)} ${sign} threshold ${call.threshold}`);
+  }
+  if (call.blocks_total != null) parts.push(`${call.blocks_run} of ${call.blocks_total} blocks`);
+  const verdict = call.reused ? "reused" : "computed";
+  return `${call.conditioning || "call"}: ${[verdict, ...parts].filter(Boolean).join(", ")}`;
+}
+
+export function describeStep(run, step) {
+  const parts = [`${run.unit} ${step.index + 1}`, duration(step.ms)];
+  if (step.sigma != null) parts.push(`sigma ${short(step.sigma)}`);
+  if (step.index === 0 && run.warmup_ms >= 1) parts.push(`${duration(run.warmup_ms)} of it warm-up`);
+  return [parts.join(" · "), ...step.calls.map(describeCall)].join("\n");
+}
+
+/** Label and value pairs. A run in progress has no total, memory or speed-up yet. */
+export function figures(run) {
+  const count = (state) => run.steps.filter((step) => step.state === state).length;
+  const partly = count("partial") ? `, ${count("partial")} partly` : "";
+  const total = run.total_ms ?? run.steps.reduce((sum, step) => sum + step.ms, 0);
+  const rows = [
+    [run.total_ms == null ? "So far" : "Total time", duration(total)],
+    [run.unit === "step" ? "Steps saved" : "Evaluations saved", `${count("reused")} of ${run.steps.length}${partly}`],
+  ];
+  if (run.peak_memory) {
+    const label = run.peak_memory.kind === "process_rss" ? "Peak RAM" : "Peak VRAM";
+    rows.push([label, `${(run.peak_memory.bytes / 1e9).toFixed(2)} GB`]);
+  }
+  const speedup = run.measured_speedup ?? run.estimated_speedup;
+  if (speedup != null) {
+    rows.push([`Speed-up, ${run.measured_speedup == null ? "estimated" : "measured"}`, `${speedup.toFixed(2)}×`]);
+  }
+  return rows;
+}
