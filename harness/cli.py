@@ -6,10 +6,10 @@ import json
 import signal
 import sys
 
-from .commands import benchmark, demo, run
+from .commands import benchmark, compare, demo, link, run
 from .errors import HarnessError
 
-COMMANDS = {"run": run, "demo": demo, "benchmark": benchmark}
+COMMANDS = {"run": run, "compare": compare, "demo": demo, "link": link, "benchmark": benchmark}
 
 
 def _parser() -> argparse.ArgumentParser:

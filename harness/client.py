@@ -75,7 +75,15 @@ class Client:
     @cached_property
     def object_info(self) -> dict[str, Any]:
         _ = self.system  # fails quickly where the long request below would hang
-        return dict(self.get("/object_info"))
+        nodes = dict(self.get("/object_info"))
+        # A missing node that the server replaces is as good as installed.
+        answer = self.request("GET", "/node_replacements")
+        for old_id, (replacement, *_) in (answer.json() if answer.ok else {}).items():
+            if old_id not in nodes and replacement["new_node_id"] in nodes:
+                widgets = {name: ["COMBO", {}] for name in replacement["old_widget_ids"] or []}
+                schema = {"input": {"optional": widgets}, "input_order": {"optional": [*widgets]}}
+                nodes[old_id] = {**nodes[replacement["new_node_id"]], **schema}
+        return nodes
 
     def execute(
         self, prompt: Prompt, timeout: float, listener: Listener | None = None

@@ -9,7 +9,7 @@ from .client import Prompt
 from .errors import HarnessError
 from .messages import node_label
 
-CACHE_NODES = ("SlipstreamTeaCache", "SlipstreamCacheDiT")
+CACHE_NODES = ("SlipstreamTeaCache", "SlipstreamCacheDiT", "TeaCache", "ApplyFBCacheOnModel")
 
 
 def is_link(value: Any) -> bool:

@@ -1,17 +1,23 @@
 """How close two outputs are."""
 
+import math
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 from PIL import Image, ImageSequence
-from skimage.metrics import peak_signal_noise_ratio
+from skimage.metrics import mean_squared_error, structural_similarity
 
 PICTURE_SUFFIXES = (".png", ".webp", ".jpg", ".jpeg", ".gif")
+VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov")
 
 
 def read_frames(path: Path) -> np.ndarray:
     """(frames, height, width, 3) bytes."""
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        with av.open(str(path)) as video:
+            return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
     with Image.open(path) as image:
         return np.stack([np.asarray(f.convert("RGB")) for f in ImageSequence.Iterator(image)])
 
@@ -24,5 +30,12 @@ def result_frames(result: dict[str, Any], folder: Path) -> np.ndarray:
 
 def psnr(reference: np.ndarray, other: np.ndarray) -> float:
     """In dB; infinite for equal pictures."""
-    with np.errstate(divide="ignore"):
-        return float(peak_signal_noise_ratio(reference, other, data_range=255))
+    # Frame by frame: a whole video in double precision would take gigabytes.
+    error = np.mean([mean_squared_error(*pair) for pair in zip(reference, other, strict=True)])
+    return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def ssim(reference: np.ndarray, other: np.ndarray) -> float:
+    """The mean over frames."""
+    pairs = zip(reference, other, strict=True)
+    return float(np.mean([structural_similarity(*pair, channel_axis=-1) for pair in pairs]))

@@ -11,6 +11,8 @@ from typing import Any
 from .client import Client, Execution, Listener, Prompt
 from .edits import salted
 from .errors import HarnessError
+from .stages import stage_times
+from .workflow import check_installed
 
 FORMAT = "slipstream.run"
 VERSION = 1
@@ -27,6 +29,7 @@ def run_prompt(
 ) -> dict[str, Any]:
     """Runs every node of `prompt`, saves its files and run.json in `folder`, and returns that."""
     check_unused(folder)
+    check_installed(prompt, client.object_info)
     execution = client.execute(salted(prompt, uuid.uuid4().hex), timeout, listener)
     folder.mkdir(parents=True, exist_ok=True)
     result = {
@@ -35,7 +38,8 @@ def run_prompt(
         "prompt_id": execution.prompt_id,
         "comfyui": client.system["system"].get("comfyui_version"),
         "total_ms": round((execution.events[-1].seconds - execution.events[0].seconds) * 1000, 3),
-        "runs": _sampling_runs(execution),
+        "stages_ms": stage_times(execution.events, prompt, client.object_info),
+        "runs": [event.data["run"] for event in execution.events if event.kind == "slipstream.run"],
         "outputs": list(_collect(client, execution, folder)),
         "prompt": prompt,
     }
@@ -51,14 +55,6 @@ def check_unused(folder: Path) -> None:
 
 def unused_folder(parent: Path, name: str) -> Path:
     return next(path for i in count(1) if not (path := parent / f"{name}-{i}").exists())
-
-
-def _sampling_runs(execution: Execution) -> list[dict[str, Any]]:
-    runs: list[dict[str, Any]] = []
-    for output in execution.outputs.values():
-        for report in output.get("slipstream_report", []):
-            runs += [run for run in report["runs"] if run not in runs]
-    return runs
 
 
 def _collect(client: Client, execution: Execution, folder: Path) -> Iterator[dict[str, str]]:

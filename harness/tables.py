@@ -1,11 +1,16 @@
+"""Markdown that also reads well in a terminal."""
+
+import re
 from collections.abc import Sequence
 
 
+def escaped(text: str) -> str:
+    """On one line, and with nothing that Markdown would take for markup, a link or HTML."""
+    return re.sub(r"[\\`*\[\]<>|&~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+
+
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Padded, so that it also reads well in a terminal."""
-    cells = [
-        [" ".join(cell.replace("|", "\\|").split()) for cell in row] for row in (header, *rows)
-    ]
+    cells = [[escaped(cell) for cell in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)

@@ -4,13 +4,14 @@ import argparse
 from pathlib import Path
 
 from ..host import find_host
+from .connection import count
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--comfyui", type=Path, metavar="DIR", help="your ComfyUI; run this with its Python")
     add("--cpu", action="store_true", help="sample on the CPU even where there is a GPU")
-    add("--rounds", type=int, default=9, help="runs of each variant (default: %(default)s)")
+    add("--rounds", type=count, default=9, help="runs of each variant (default: %(default)s)")
     add("--width", type=int, help="a multiple of 128 (default: 512, or 1536 on a GPU)")
     add("--pixels", type=int, help="the picture's side (default: 192, or 1024 on a GPU)")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..client import Client, Prompt
-from ..demo.swap import DEMO_SERVER, on_demo_models
+from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models
 from ..edits import overridden
 from ..errors import HarnessError
 from ..host import find_host
@@ -22,6 +22,12 @@ def seconds(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError("must be more than 0")
     return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
 
 
 def folder(text: str) -> Path:
@@ -43,7 +49,7 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_workflow_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("workflow", type=Path, help="a workflow in UI or API format")
+    add("workflow", type=Path, help="JSON in UI or API format, or a PNG that ComfyUI saved")
     add(
         "--set",
         action="append",
@@ -90,6 +96,8 @@ def connected(flags: argparse.Namespace) -> Iterator[Client]:
                 raise HarnessError(f"{flag} is for a ComfyUI that slipstream starts, not --url.")
         yield Client(flags.url)
         return
+    if flags.demo_models:
+        require_demo_models()
     base = DEMO_SERVER if flags.demo_models else ServerOptions()
     kinds = [path for path in flags.models.iterdir() if path.is_dir()] if flags.models else []
     options = replace(

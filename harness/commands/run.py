@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import tempfile
 from functools import partial
 from pathlib import Path
 
 from ..edits import CACHE_NODES, bypassed
-from ..progress import show_progress
+from ..progress import say, show_progress
 from ..runner import check_unused, run_prompt, unused_folder
+from ..stages import STAGES
 from ..workflow import read_workflow
 from .connection import add_workflow_flags, connected, prepared
 
@@ -17,6 +19,11 @@ OUTPUT_PARENT = Path("slipstream-output")
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_workflow_flags(parser)
     parser.add_argument("--no-cache", action="store_true", help="bypass Slipstream's cache nodes")
+    parser.add_argument(
+        "--warmup",
+        action="store_true",
+        help="run once unmeasured first, so that imports and first reads do not count",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -28,6 +35,10 @@ def execute(flags: argparse.Namespace) -> int:
         prompt = prepared(flags, workflow, client)
         if flags.no_cache:
             prompt = bypassed(prompt, CACHE_NODES)
+        if flags.warmup:
+            say("Warming up")
+            with tempfile.TemporaryDirectory() as scratch:
+                run_prompt(client, prompt, Path(scratch), flags.timeout)
         result = run_prompt(client, prompt, folder, flags.timeout, partial(show_progress, prompt))
     if flags.json:
         print(json.dumps({"ok": True, "folder": str(folder.resolve()), **result}))
@@ -36,5 +47,7 @@ def execute(flags: argparse.Namespace) -> int:
         steps = f"{len(run['steps'])} {run['unit']}s in {run['total_ms'] / 1000:.2f} s"
         cache = run["cache"]["message"] if run["cache"] else "No cache."
         print(f"Sampler {run['sampler_node']}: {steps} on {run['device']['name']}. {cache}")
+    stages = (f"{STAGES[stage]} {ms / 1000:.2f} s" for stage, ms in result["stages_ms"].items())
+    print(", ".join(stages))
     print(f"Finished in {result['total_ms'] / 1000:.2f} s. The results are in {folder}")
     return 0

@@ -16,7 +16,6 @@ from ..workflow import read_workflow, to_prompt
 from .swap import on_demo_models
 
 WORKFLOWS = ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
-ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Comparison:
         return psnr(self.uncached.frames, self.cached.frames)
 
 
-def compare_workflow(client: Client, name: str, folder: Path, rounds: int = ROUNDS) -> Comparison:
+def compare_workflow(client: Client, name: str, folder: Path, rounds: int) -> Comparison:
     workflow = read_workflow(PACK_ROOT / "workflows" / f"{name}.json")
     cached = on_demo_models(to_prompt(workflow, client.object_info))
     prompts = {"uncached": bypassed(cached, CACHE_NODES), "cached": cached}
@@ -62,7 +61,7 @@ def compare_workflow(client: Client, name: str, folder: Path, rounds: int = ROUN
     return Comparison(name, text, **sides)
 
 
-def table(comparisons: list[Comparison]) -> str:
+def table(comparisons: list[Comparison], rounds: int) -> str:
     rows = [
         [
             c.name,
@@ -81,7 +80,7 @@ def table(comparisons: list[Comparison]) -> str:
                 ["Workflow", "Uncached", "Cached", "Speed-up", "Blocks run", "PSNR"], rows
             ),
             "",
-            f"Wall-clock sampling time of the tiny demo models on {device}; best of {ROUNDS}.",
+            f"Wall-clock sampling time of the tiny demo models on {device}; best of {rounds}.",
             "PSNR is against the uncached picture. The settings are the workflows' own:",
             "",
             *(f"- {c.name}: {_settings(c.cached.run)}" for c in comparisons),

@@ -18,7 +18,7 @@ SIZES = {
     "flux": {"width": 96, "height": 96, "batch_size": 16},
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
 }
-SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo")
+SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo", "WanImageToVideo")
 
 
 def on_demo_models(prompt: Prompt) -> Prompt:
@@ -32,9 +32,20 @@ def on_demo_models(prompt: Prompt) -> Prompt:
             node.update(class_type="DemoCLIPLoader", inputs={})
         elif kind == "VAELoader":
             node.update(class_type="DemoVAELoader", inputs={"family": family})
+        elif kind in ("CLIPVisionLoader", "LoadImage"):
+            node.update(class_type=f"Demo{kind}", inputs={})
+        elif kind == "FluxKontextImageScale":  # would make it a megapixel
+            size = {side: SIZES[family][side] for side in ("width", "height")}
+            node["inputs"].update(size, upscale_method="area", crop="center")
+            node["class_type"] = "ImageScale"
         elif kind in SIZED_NODES:
             node["inputs"].update(SIZES[family])
     return prompt
+
+
+def require_demo_models() -> None:
+    if not any(MODELS.glob("*.safetensors")):
+        raise HarnessError("This copy of Slipstream has no demo models. A git clone has them.")
 
 
 def _family(prompt: Prompt) -> str:

@@ -1,5 +1,6 @@
-"""Loaders whose results go where ComfyUI's CLIP and VAE go."""
+"""Loaders whose results go where ComfyUI's CLIP, CLIP_VISION, VAE and input image go."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import comfy.latent_formats
@@ -37,6 +38,36 @@ class Autoencoder:
         return codec.decode(latent)
 
 
+class VisionEncoder:
+    """The demo Wan was trained without reference images, and ignores what this gives."""
+
+    def encode_image(self, image: torch.Tensor, crop: bool = True) -> SimpleNamespace:
+        return SimpleNamespace(penultimate_hidden_states=image.mean((1, 2))[:, None])
+
+
+class DemoCLIPVisionLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("DemoCLIPVisionLoader", category="demo", outputs=[io.ClipVision.Output()])
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        return io.NodeOutput(VisionEncoder())
+
+
+class DemoLoadImage(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        outputs = [io.Image.Output(), io.Mask.Output()]
+        return io.Schema("DemoLoadImage", category="demo", outputs=outputs)
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        latent = torch.randn(1, 16, 12, 12, generator=torch.Generator().manual_seed(0))
+        image = codec.decode(latent * 0.3)
+        return io.NodeOutput(image, torch.zeros(image.shape[:3]))
+
+
 class DemoCLIPLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -60,4 +91,4 @@ class DemoVAELoader(io.ComfyNode):
 
 class StandInExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [DemoCLIPLoader, DemoVAELoader]
+        return [DemoCLIPLoader, DemoCLIPVisionLoader, DemoLoadImage, DemoVAELoader]

@@ -1,0 +1,45 @@
+"""Compare two runs' times and outputs, and fail if the new one misses a gate."""
+
+import argparse
+import math
+from pathlib import Path
+
+from ..compare.comparison import Comparison, Gates
+from ..compare.html import render
+from ..compare.results import read_result
+from ..progress import say
+from ..tables import escaped, markdown_table
+
+
+def number(text: str) -> float:
+    if math.isnan(float(text)):  # no comparison with it could fail
+        raise ValueError(text)
+    return float(text)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("base", type=Path, help="a folder of `slipstream run`, its run.json, or a timing report")
+    add("new", type=Path, help="the same, to be judged against the base")
+    add("--html", type=Path, metavar="FILE", help="default: comparison.html beside the new result")
+    add("--min-speedup", type=number, metavar="X", help="fail unless denoising is X times as fast")
+    add("--min-psnr", type=number, metavar="DB", help="fail if any output is under this")
+    add("--require-skips", action="store_true", help="fail unless every cache skipped, and one ran")
+
+
+def execute(flags: argparse.Namespace) -> int:
+    comparison = Comparison(read_result(flags.base), read_result(flags.new))
+    gates = Gates(flags.min_speedup, flags.min_psnr, flags.require_skips)
+    failures = list(comparison.failures(gates))
+    tables = [
+        markdown_table(*table) for table in (comparison.times(), comparison.fidelity()) if table[1]
+    ]
+    verdicts = [f"**FAILED:** {escaped(failure)}" for failure in failures]
+    if gates != Gates() and not failures:
+        verdicts = ["Every gate passed."]
+    print("\n\n".join([*tables, *map(escaped, comparison.notes()), *verdicts]))
+    page = flags.html or (flags.new if flags.new.is_dir() else flags.new.parent) / "comparison.html"
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(render(comparison, failures), encoding="utf-8")
+    say(f"The page is {page}")
+    return int(bool(failures))

@@ -1,0 +1,29 @@
+"""Link this installed package into a ComfyUI's custom_nodes."""
+
+import argparse
+import os
+from pathlib import Path
+
+from ..errors import HarnessError
+from ..host import PACK_ROOT, find_host
+from ..links import installed_pack, link_folder
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("comfyui", type=Path, help="the folder that holds ComfyUI's main.py")
+
+
+def execute(flags: argparse.Namespace) -> int:
+    host = find_host(flags.comfyui)
+    link, present = host.root / "custom_nodes" / "slipstream", installed_pack(host.root)
+    if present is not None and present.resolve() == PACK_ROOT:
+        print(f"{present} is this copy already.")
+        return 0
+    if present is not None or os.path.lexists(link):
+        raise HarnessError(
+            f"{present or link} is in the way. Remove it first; nothing was changed."
+        )
+    link_folder(PACK_ROOT, link)
+    print(f"Linked {link} to {PACK_ROOT}. Restart ComfyUI to load the nodes.")
+    print("Apply Cache-DiT needs the cache-dit package in the Python that runs ComfyUI.")
+    return 0

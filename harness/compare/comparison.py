@@ -1,0 +1,117 @@
+"""Two results side by side: their times, their pictures' fidelity, and the gates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+import av
+
+from ..fidelity import psnr, read_frames, ssim
+from ..stages import STAGES
+from .results import Result
+
+ROWS = {"total": "End to end", **STAGES, "steps": "Timed samplers' steps"}
+Table = tuple[list[str], list[list[str]]]
+
+
+@dataclass(frozen=True)
+class Pair:
+    label: str
+    base: Path | None
+    new: Path | None
+    psnr: float | None = None
+    ssim: float | None = None
+    problem: str = ""  # why there are no figures
+
+    def figures(self) -> list[str]:
+        if self.psnr is None:
+            return [self.problem, "-"]
+        return [
+            "identical" if self.psnr == float("inf") else f"{self.psnr:.1f} dB",
+            f"{self.ssim:.4f}",
+        ]
+
+
+@dataclass(frozen=True)
+class Gates:
+    min_speedup: float | None = None
+    min_psnr: float | None = None
+    require_skips: bool = False
+
+
+class Comparison:
+    def __init__(self, base: Result, new: Result) -> None:
+        self.base, self.new = base, new
+        self.pairs = [
+            _pair(f"{new.label(node)} #{index}", *files)
+            for node in {**base.pictures, **new.pictures}
+            for index, files in enumerate(
+                zip_longest(*(r.pictures.get(node, []) for r in (base, new))), 1
+            )
+        ]
+
+    def speedup(self, row: str) -> float | None:
+        base, new = self.base.times_ms.get(row), self.new.times_ms.get(row)
+        return base / new if base and new else None
+
+    def times(self) -> Table:
+        rows = []
+        for row, label in ROWS.items():
+            base, new = self.base.times_ms.get(row), self.new.times_ms.get(row)
+            if base is not None and new is not None:
+                speedup = self.speedup(row)
+                ratio = f"{speedup:.2f}x" if speedup else "-"
+                rows.append([label, f"{base:,.0f}", f"{new:,.0f}", f"{new - base:+,.0f}", ratio])
+        return ["Stage", "Base (ms)", "New (ms)", "Difference", "Speed-up"], rows
+
+    def fidelity(self) -> Table:
+        return ["Output", "PSNR", "SSIM"], [[pair.label, *pair.figures()] for pair in self.pairs]
+
+    def notes(self) -> Iterator[str]:
+        """What the caches said, and what else differs that would explain a difference."""
+        yield from (run["cache"]["message"] for run in self.new.runs if run["cache"])
+        for base, new in zip(self.base.runs, self.new.runs, strict=False):
+            before, after = (
+                {**run["settings"], "device": run["device"]["name"]} for run in (base, new)
+            )
+            for key in sorted(before.keys() & after.keys()):
+                if before[key] != after[key]:
+                    yield f"The runs differ in {key}: {before[key]} and {after[key]}."
+
+    def failures(self, gates: Gates) -> Iterator[str]:
+        """A gate that has nothing to measure fails."""
+        if gates.min_speedup is not None:
+            speedup = self.speedup("denoising") or self.speedup("steps")
+            if speedup is None:
+                yield "--min-speedup: the two results have no denoising time to compare."
+            elif speedup < gates.min_speedup:
+                yield f"Denoising is {speedup:.3f}x as fast, not {gates.min_speedup:g}x or more."
+        if gates.min_psnr is not None:
+            if not self.pairs:
+                yield "--min-psnr: the results hold no picture or video."
+            for pair in self.pairs:
+                if pair.psnr is None:
+                    yield f"--min-psnr: {pair.label}: {pair.problem}."
+                elif pair.psnr < gates.min_psnr:
+                    yield f"{pair.label} has {pair.psnr:.2f} dB, not {gates.min_psnr:g} or more."
+        if gates.require_skips:
+            cached = [run for run in self.new.runs if run["cache"]]
+            if not cached:
+                yield "--require-skips: no Slipstream cache ran in the new result."
+            for run in cached:
+                if not run["calls_reused"]:
+                    yield f"At {self.new.label(run['sampler_node'])}, {run['cache']['message']}"
+
+
+def _pair(label: str, base: Path | None, new: Path | None) -> Pair:
+    if base is None or new is None:
+        return Pair(label, base, new, problem=f"only in {'base' if base else 'new'}")
+    try:
+        frames = read_frames(base), read_frames(new)
+        if frames[0].shape == frames[1].shape:
+            return Pair(label, base, new, psnr(*frames), ssim(*frames))
+    except (OSError, ValueError, av.FFmpegError) as error:
+        return Pair(label, base, new, problem=f"unreadable ({error})")
+    sizes = (f"{f.shape[2]}x{f.shape[1]}, {len(f)} frames" for f in frames)
+    return Pair(label, base, new, problem=f"sizes differ ({' and '.join(sizes)})")

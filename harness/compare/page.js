@@ -1,0 +1,32 @@
+// Builds the comparison page from its data. html.py inlines this after the modules it imports.
+import { chartScale, runChart } from "../../web/chart.js";
+import { element } from "../../web/dom.js";
+
+const { failures, times, notes, sides, pairs } = JSON.parse(document.getElementById("data").textContent);
+const commonScale = Math.max(...sides.flatMap((side) => side.runs.map(chartScale)));
+
+const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+
+function sideCharts({ name, runs }) {
+  const charts = runs.map((run) => runChart(run, `${run.title} · ${run.cache?.name ?? "no cache"}`, commonScale));
+  const empty = runs.length ? null : "No sampler was timed: add Per-Step Timing.";
+  return element("div", "", element("h3", "", name), element("div", "slipstream", ...charts, empty));
+}
+
+function media(src, index) {
+  if (!src) return element("div", "", "missing");
+  const isVideo = src.startsWith("data:video");
+  const options = isVideo ? { controls: true, loop: true } : { alt: sides[index].name };
+  return element("div", "", Object.assign(element(isVideo ? "video" : "img"), { src, ...options }));
+}
+
+document.querySelector("main").append(
+  ...failures.map((text) => element("p", "slipstream-message slipstream-warning", `FAILED: ${text}`)),
+  element("table", "", tableRow("th", times[0]), ...times[1].map((cells) => tableRow("td", cells))),
+  ...notes.map((text) => element("p", "", text)),
+  element("div", "sides", ...sides.map(sideCharts)),
+  ...pairs.flatMap(({ label, figures, files }) => [
+    element("h3", "", `${label} · PSNR ${figures[0]} · SSIM ${figures[1]}`),
+    element("div", "sides", ...files.map(media)),
+  ]),
+);
