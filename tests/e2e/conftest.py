@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -13,11 +15,31 @@ from slipstream.harness.workflow import read_workflow, to_prompt
 
 @pytest.fixture(scope="session")
 def server(pytestconfig):
-    with running_server(pytestconfig.host, replace(DEMO_SERVER, cpu=True)) as server:
+    front_end = pytestconfig.getoption("--front-end")
+    arguments = ("--front-end-root", front_end) if front_end else ()
+    with running_server(
+        pytestconfig.host, replace(DEMO_SERVER, cpu=True, arguments=arguments)
+    ) as server:
         yield server
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = (os.environ.get("SLIPSTREAM_BROWSER", ""), "chromium", "google-chrome", "chrome")
+    executable = next(filter(None, map(shutil.which, names)), None)
+    quiet = ["--disable-gpu", "--disable-quic"]
+    with sync_playwright() as playwright:
+        executable = executable or playwright.chromium.executable_path
+        if not os.path.exists(executable):
+            missing = pytest.fail if os.environ.get("CI") else pytest.skip
+            missing("needs Chromium: on PATH, in SLIPSTREAM_BROWSER, or from `playwright install`")
+        with playwright.chromium.launch(executable_path=executable, args=quiet) as browser:
+            yield browser
+
+
+@pytest.fixture(scope="session")
 def example(server):
     """An example workflow as a prompt on the demo models, with overrides."""
 

@@ -67,7 +67,7 @@ def test_the_headline_workflows_save_enough_work_at_25_db(comparisons, name, lea
 
 def test_the_table_and_the_picture(comparisons):
     flux = comparisons["flux_cache_dit"]
-    text = table([flux])
+    text = table([flux], 1)
     assert f"{flux.speedup:.2f}x" in text
     assert f"{flux.cached.run['blocks_run']} of 336" in text
     assert "rdt=0.6" in text

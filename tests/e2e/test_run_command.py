@@ -1,7 +1,6 @@
 """`slipstream run` against a running ComfyUI."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from slipstream.harness.cli import run_command
-from support.graphs import WORKFLOWS, node_id
+from support.graphs import WORKFLOWS, node_id, offline_comfy_cli, ui_on_demo_models
 
 FLUX = WORKFLOWS / "flux_cache_dit.json"
 QUICK = ("--demo-models", "--set", "KSampler.steps=8")
@@ -121,24 +120,9 @@ def test_a_dead_server(capsys):
 )
 def test_comfy_run_runs_our_workflows(server, example, tmp_path, name):
     """The UI-format file goes to comfy-cli itself, with only its loaders and sizes swapped."""
-    workflow, swapped = json.loads((WORKFLOWS / f"{name}.json").read_bytes()), example(name)
-    for node in workflow["nodes"]:
-        if "Loader" in node["type"] or node["type"].startswith("Empty"):
-            demo = swapped[str(node["id"])]
-            node.update(
-                type=demo["class_type"], widgets_values=list(demo["inputs"].values()), properties={}
-            )
+    swapped = example(name)
+    workflow = ui_on_demo_models(name, swapped)
     (tmp_path / "workflow.json").write_text(json.dumps(workflow))
-    (tmp_path / "knowledge").touch()
-    offline = (
-        "DO_NOT_TRACK",
-        "COMFY_NO_UPDATE_CHECK",
-        "COMFY_CLI_NO_REMOTE_REFRESH",
-        "COMFY_NO_WATCH",
-    )
-    environment = os.environ | dict.fromkeys(offline, "1")
-    environment |= dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
-    environment["COMFY_KNOWLEDGE_FILE"] = str(tmp_path / "knowledge")
     before = set(server.client.get("/history"))
     command = [sys.executable, "-m", "comfy_cli", "run", "--workflow", "workflow.json", "--wait"]
     command += [
@@ -149,7 +133,7 @@ def test_comfy_run_runs_our_workflows(server, example, tmp_path, name):
         "--port",
         server.client.url.split(":")[-1],
     ]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=120)
+    subprocess.run(command, cwd=tmp_path, env=offline_comfy_cli(tmp_path), check=True, timeout=120)
     (entry,) = (entry for key, entry in server.client.get("/history").items() if key not in before)
     (report,) = entry["outputs"][node_id(swapped, "SlipstreamTimingReport")]["slipstream_report"]
     assert report["runs"][0]["calls_reused"] > 0

@@ -1,4 +1,7 @@
-"""Looking things up in prompts and results."""
+"""Workflows, prompts and results, as the end-to-end tests need them."""
+
+import json
+import os
 
 from slipstream.harness.host import PACK_ROOT
 
@@ -15,3 +18,38 @@ def report_of(execution):
         r for output in execution.outputs.values() for r in output.get("slipstream_report", [])
     )
     return report
+
+
+def ui_on_demo_models(name, prompt):
+    """An example in UI format, with the loaders and sizes of its demo `prompt`."""
+    workflow = json.loads((WORKFLOWS / f"{name}.json").read_bytes())
+    for node in workflow["nodes"]:
+        if "Loader" in node["type"] or node["type"].startswith("Empty"):
+            demo = prompt[str(node["id"])]
+            values = list(demo["inputs"].values())
+            node.update(type=demo["class_type"], widgets_values=values, properties={})
+    return workflow
+
+
+def ui_node(workflow, kind):
+    return next(node for node in workflow["nodes"] if node["type"] == kind)
+
+
+def with_old_node(workflow, kind, widgets):
+    """The TeaCache example as another pack's user saved it."""
+    node = ui_node(workflow, "SlipstreamTeaCache")
+    node.update(type=kind, widgets_values=widgets, properties={"Node name for S&R": kind})
+    return workflow
+
+
+def offline_comfy_cli(home):
+    """An environment in which comfy-cli stays on this machine and out of the user's settings."""
+    (home / "knowledge").touch()
+    switches = (
+        "DO_NOT_TRACK",
+        "COMFY_NO_UPDATE_CHECK",
+        "COMFY_CLI_NO_REMOTE_REFRESH",
+        "COMFY_NO_WATCH",
+    )
+    places = {"HOME": home, "USERPROFILE": home, "COMFY_KNOWLEDGE_FILE": home / "knowledge"}
+    return os.environ | dict.fromkeys(switches, "1") | {k: str(v) for k, v in places.items()}

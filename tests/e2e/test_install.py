@@ -1,0 +1,161 @@
+"""The ways of installing the pack, each from a repository that holds this checkout's files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+
+import pytest
+
+from slipstream.harness.host import PACK_ROOT, Host
+from slipstream.harness.server import ServerOptions, running_server
+from support.graphs import WORKFLOWS, offline_comfy_cli
+
+README_FLAGS = ("--no-binary", "torch", "-r", "requirements.txt")
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source") / "ComfyUI-Slipstream"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=PACK_ROOT).splitlines():
+        if (PACK_ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(PACK_ROOT / name, folder / name)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def comfyui(pytestconfig, tmp_path):
+    ignore = shutil.ignore_patterns(".git", ".venv", "venv", "*.safetensors", "custom_nodes")
+    folder = shutil.copytree(pytestconfig.host.root, tmp_path / "My ComfyUI", ignore=ignore)
+    (folder / "custom_nodes").mkdir()
+    return folder
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    """A new environment that borrows our libraries, but not our editable Slipstream."""
+    venv.create(tmp_path / "env", symlinks=os.name != "nt")
+    packages = next((tmp_path / "env").rglob("site-packages"))
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
+
+
+def assert_serves_the_pack(comfyui, python, name):
+    with running_server(Host(comfyui, python, pinned=False), ServerOptions(cpu=True)) as server:
+        assert not any((server.folder / "packs").iterdir()), "the harness added its own copy"
+        assert (
+            server.client.object_info["SlipstreamCacheDiT"]["python_module"]
+            == f"custom_nodes.{name}"
+        )
+        assert sorted(server.client.get("/workflow_templates")[name]) == sorted(
+            p.stem for p in WORKFLOWS.glob("*.json")
+        )
+        assert server.client.request("GET", f"/extensions/{name}/docs/SlipstreamCacheDiT.md").ok
+
+
+def test_git_clone_into_custom_nodes(repository, comfyui, pytestconfig):
+    run("git", "clone", repository, cwd=comfyui / "custom_nodes")
+    pip = (sys.executable, "-m", "pip", "install", "--dry-run", "--quiet", "--report", "-")
+    report = run(*pip, *README_FLAGS, cwd=comfyui / "custom_nodes" / repository.name)
+    assert json.loads(report)["install"] == []
+    assert_serves_the_pack(comfyui, pytestconfig.host.python, repository.name)
+
+
+def test_the_readmes_command_never_replaces_an_old_torch(scripts, tmp_path):
+    assert " ".join(README_FLAGS[:3]) in (PACK_ROOT / "README.md").read_text(encoding="utf-8")
+    old = next((tmp_path / "env").rglob("site-packages")) / "torch-2.4.0.dist-info"
+    old.mkdir()
+    (old / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.4.0\n")
+    command = [scripts / "python", "-m", "pip", "install", "--dry-run", *README_FLAGS]
+    result = subprocess.run(command, cwd=PACK_ROOT, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "torch>=2.7.1" in result.stderr
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_command_links_the_pack_and_runs_the_demo(
+    repository, comfyui, scripts, tmp_path, route
+):
+    source = f"git+{repository.as_uri()}"
+    if route == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository)
+        source = next(tmp_path.glob("*.whl"))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    outside = {"cwd": tmp_path, "env": environment}
+    run(
+        scripts / "python",
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--ignore-installed",
+        source,
+        **outside,
+    )
+    run(scripts / "slipstream", "link", comfyui, **outside)
+    assert (comfyui / "custom_nodes" / "slipstream").resolve().is_relative_to(tmp_path / "env")
+    assert "already" in run(scripts / "slipstream", "link", comfyui, **outside)
+    if route == "wheel":
+        assert_serves_the_pack(comfyui, scripts / "python", "slipstream")
+    printed = run(
+        scripts / "slipstream",
+        "demo",
+        "--comfyui",
+        comfyui,
+        "--rounds",
+        1,
+        "--output",
+        "demo",
+        **outside,
+    )
+    assert "wan_teacache" in printed
+    assert (tmp_path / "demo" / "side_by_side.png").is_file()
+    run(
+        scripts / "slipstream",
+        "compare",
+        "demo/wan_teacache/uncached-1",
+        "demo/wan_teacache/cached-1",
+        "--require-skips",
+        **outside,
+    )
+
+
+def test_comfy_node_pack_leaves_out_tests_and_weights(repository, tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "comfy_cli",
+        "node",
+        "pack",
+        cwd=repository,
+        env=offline_comfy_cli(tmp_path),
+    )
+    names = zipfile.ZipFile(repository / "node.zip").namelist()
+    assert {
+        "__init__.py",
+        "requirements.txt",
+        "web/chart.js",
+        "workflows/flux_teacache.json",
+    } <= set(names)
+    assert not [
+        name for name in names if name.startswith("tests/") or name.endswith(".safetensors")
+    ]
+
+
+def test_requirements_txt_agrees_with_pyproject():
+    for line in (PACK_ROOT / "requirements.txt").read_text().splitlines():
+        assert f'"{line}",' in (PACK_ROOT / "pyproject.toml").read_text()

@@ -1,0 +1,272 @@
+"""Our nodes in the real front end, in headless Chromium, with Nodes 2.0 off and on."""
+
+from itertools import count
+
+import pytest
+from playwright.sync_api import expect
+
+from slipstream.harness.workflow import read_workflow, to_prompt
+from support.graphs import WORKFLOWS, ui_node, ui_on_demo_models, with_old_node
+from support.page import ComfyPage
+
+REPORT, TIMING, TEACACHE = "SlipstreamTimingReport", "SlipstreamStepTiming", "SlipstreamTeaCache"
+seeds = count(1000)
+expect.set_options(timeout=15_000)
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes2"])
+def opened(request, browser, server, pytestconfig):
+    with browser.new_context(viewport={"width": 1500, "height": 900}) as context:
+        yield ComfyPage(
+            context.new_page(), server, request.param, pytestconfig.getoption("--screenshots")
+        )
+
+
+@pytest.fixture
+def comfy(opened):
+    yield opened
+    errors, opened.errors[:] = list(opened.errors), []
+    assert errors == []
+
+
+@pytest.fixture
+def demo(example):
+    def load(name, steps=10):
+        workflow, seed = ui_on_demo_models(name, example(name)), next(seeds)
+        for node in workflow["nodes"]:
+            if node["type"] == "KSampler":
+                node["widgets_values"][:3] = [seed, "fixed", steps]
+        return workflow | {"id": f"00000000-0000-4000-8000-{seed:012}"}
+
+    return load
+
+
+def runs_of(entry):
+    assert entry["status"]["status_str"] == "success", entry["status"]
+    return next(o for o in entry["outputs"].values() if "slipstream_report" in o)[
+        "slipstream_report"
+    ][0]["runs"]
+
+
+def assert_bars_agree(chart, run):
+    """Measures the bars as drawn."""
+    expect(chart.locator("[data-state]")).to_have_count(len(run["steps"]))
+    bars = chart.locator("[data-state]").evaluate_all(
+        """(steps) => steps.map((step) => [step.dataset.state,
+            step.querySelector(".slipstream-bar").getBoundingClientRect().height,
+            Math.round(step.querySelector(".slipstream-mark").getBoundingClientRect().top)])"""
+    )
+    states, heights, lanes = zip(*bars, strict=True)
+    assert list(states) == [step["state"] for step in run["steps"]]
+    times = run["denoise_step_ms"][1:]  # the first bar may be cut off
+    assert max(heights) > 20
+    assert heights[1:] == pytest.approx(
+        [ms * max(heights[1:]) / max(times) for ms in times], abs=2.5
+    )
+    assert len(set(zip(states, lanes, strict=True))) == len(set(states)) == len(set(lanes))
+
+
+def test_nodes_are_found_by_search_and_have_help(comfy, server):
+    ours = {
+        k: node
+        for k, node in server.client.object_info.items()
+        if node["name"] == k and node["category"] == "slipstream"
+    }
+    assert len(ours) >= 4
+    for kind, node in ours.items():
+        comfy.load({"nodes": [], "links": [], "version": 0.4})
+        comfy.page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
+        search = comfy.page.get_by_placeholder("Add a node")
+        search.fill(node["display_name"])
+        expect(comfy.page.get_by_role("option").first).to_contain_text(node["display_name"])
+        search.press("Enter")
+        comfy.page.wait_for_function("app.graph.nodes.length === 1")
+        comfy.page.mouse.click(700, 400)  # puts down the node that follows the pointer
+        assert [added["type"] for added in comfy.saved()["nodes"]] == [kind]
+        page = server.client.request("GET", f"/extensions/slipstream/docs/{kind}.md")
+        assert page.text.startswith(f"# {node['display_name']}\n")
+
+
+def test_every_template_opens_from_the_browser(comfy, server):
+    for path in sorted(WORKFLOWS.glob("*.json")):
+        comfy.page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
+        dialog = comfy.page.get_by_role("dialog")
+        dialog.get_by_text("slipstream", exact=True).first.click()
+        card = dialog.get_by_test_id(f"template-workflow-{path.stem}")
+        card.scroll_into_view_if_needed()
+        expect(card.locator("img").first).not_to_have_js_property("naturalWidth", 0)
+        comfy.screenshot("templates")
+        card.click()
+        expect(dialog).to_have_count(0)
+        comfy.page.wait_for_function(
+            "(name) => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",
+            arg=path.stem,
+        )
+        # The page and comfy-cli must read the same values from the file.
+        expected = to_prompt(read_workflow(path), server.client.object_info)
+        found = comfy.prompt()
+        for field in ("class_type", "inputs"):
+            assert {k: n.get(field) for k, n in found.items()} == {
+                k: n[field] for k, n in expected.items()
+            }
+        comfy.screenshot(f"template-{path.stem}")
+    # The example image of a plain ComfyUI is not in this server's empty input folder.
+    comfy.errors[:] = [error for error in comfy.errors if "example.png" not in error]
+
+
+def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
+    comfy.load(demo("flux_cache_dit", 28))
+    comfy.look_at(REPORT)
+    comfy.panel(REPORT).evaluate(
+        """(panel) => { window.barCounts = new Set(); new MutationObserver(() =>
+            barCounts.add(panel.querySelectorAll("[data-state]").length))
+            .observe(panel, {childList: true}) }"""
+    )
+    (run,) = runs_of(comfy.queue())
+    assert len(comfy.page.evaluate("[...barCounts]")) > 5
+    assert_bars_agree(comfy.panel(REPORT), run)
+    expect(comfy.panel(REPORT)).to_contain_text(f"estimated{run['estimated_speedup']:.1f}"[:-2])
+    step = next(step for step in run["steps"] if step["state"] == "reused")
+    comfy.panel(REPORT).locator(f"[data-index='{step['index']}']").hover()
+    expect(comfy.panel(REPORT)).to_contain_text(
+        f"distance {step['calls'][0]['distance']:.3g} < threshold 0.6"
+    )
+    comfy.screenshot("chart")
+    comfy.look_at(TIMING, 0.9)
+    assert_bars_agree(comfy.panel(TIMING), run)
+    comfy.screenshot("nodes")
+
+    comfy.queue()
+    expect(comfy.panel(TIMING)).to_contain_text("From an earlier queue")
+
+
+@pytest.mark.parametrize(("steps", "theme"), [(4, "dark"), (200, "light")])
+def test_few_and_many_steps_in_both_themes(comfy, demo, steps, theme):
+    set_theme = "(name) => app.extensionManager.setting.set('Comfy.ColorPalette', name)"
+    comfy.page.evaluate(set_theme, theme)
+    comfy.load(demo("flux_teacache", steps))
+    comfy.look_at(REPORT)
+    assert_bars_agree(comfy.panel(REPORT), runs_of(comfy.queue())[0])
+    assert comfy.panel(REPORT).evaluate(
+        "(p) => p.scrollWidth <= p.clientWidth && p.scrollHeight <= p.clientHeight"
+    )
+    red = comfy.panel(REPORT).evaluate(
+        "(panel) => parseInt(getComputedStyle(panel).color.slice(4))"
+    )
+    assert (red > 128) == (theme == "dark")
+    comfy.screenshot(f"{steps}-steps-{theme}")
+    comfy.page.evaluate(set_theme, "dark")
+
+
+def test_two_samplers_give_a_measured_speedup_and_titles_stay_text(comfy, demo):
+    workflow, title = demo("flux_cached_vs_uncached", 20), "<img src=x onerror=alert(1)> 猫"
+    ui_node(workflow, "KSampler")["title"] = title
+    comfy.load(workflow)
+    comfy.look_at(REPORT)
+    runs = runs_of(comfy.queue())
+    assert len(runs) == 2
+    comfy.look_at(REPORT)
+    for index, run in enumerate(runs):
+        assert_bars_agree(comfy.panel(REPORT).locator(".slipstream-run").nth(index), run)
+    expect(comfy.panel(REPORT)).to_contain_text("Speed-up, measured")
+    expect(comfy.panel(REPORT)).to_contain_text(title)
+    expect(comfy.panel(REPORT).locator("img")).to_have_count(0)
+    comfy.screenshot("two-samplers")
+
+
+def test_inside_a_subgraph(comfy, demo):
+    comfy.load(demo("flux_teacache"))
+    comfy.page.evaluate(
+        """() => { const ours = app.graph.nodes
+                .filter((node) => /^Slipstream|^KSampler/.test(node.type));
+            window.subgraph = app.graph.convertToSubgraph(new Set(ours)).subgraph }"""
+    )
+    (run,) = runs_of(comfy.queue())
+    assert ":" in run["sampler_node"]
+
+    comfy.page.evaluate(
+        "app.canvas.openSubgraph(subgraph, app.graph.nodes.find((node) => node.subgraph))"
+    )
+    comfy.page.wait_for_timeout(500)
+    comfy.look_at(TIMING, 0.9)
+    assert_bars_agree(comfy.panel(TIMING), run)
+    expect(comfy.panel(TEACACHE)).to_contain_text(run["cache"]["message"])
+    comfy.screenshot("subgraph")
+
+
+def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
+    workflow = demo("flux_cache_dit", 4)
+    for kind in (TIMING, REPORT):
+        ui_node(workflow, kind)["mode"] = 4  # bypassed
+    comfy.load(workflow)
+    comfy.look_at("SlipstreamCacheDiT")
+    comfy.queue()
+    warning = comfy.panel("SlipstreamCacheDiT").locator(".slipstream-warning")
+    expect(warning).to_be_visible()
+    expect(warning).to_contain_text("nothing was skipped, because all 4 steps are warm-up")
+    comfy.screenshot("nothing-skipped")
+
+
+def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
+    workflow = demo("flux_cache_dit")
+    comfy.load(workflow)
+    comfy.queue()
+    before, saved = comfy.prompt(), comfy.saved()
+    for kind in ("SlipstreamCacheDiT", TIMING, REPORT):
+        assert ui_node(saved, kind)["widgets_values"] == ui_node(workflow, kind)["widgets_values"]
+    comfy.load(saved)  # as undo and switching tabs do
+    comfy.look_at(REPORT)
+    expect(comfy.panel(REPORT).locator("[data-state]")).to_have_count(10)
+    comfy.page.reload()
+    comfy.wait_until_ready()
+    comfy.errors[:] = [error for error in comfy.errors if "slipstream" in error.lower()]
+    comfy.load(saved)
+    comfy.look_at(REPORT)
+    assert comfy.prompt() == before
+    expect(comfy.panel(REPORT)).to_contain_text("Queue the workflow")
+
+
+@pytest.mark.parametrize(
+    ("kind", "widgets", "expected"),
+    [
+        (
+            "TeaCache",
+            ["flux", 0.6, 0.1, 0.9, "cuda"],
+            {
+                "model_type": "flux",
+                "rel_l1_thresh": 0.6,
+                "start_percent": 0.1,
+                "end_percent": 0.9,
+                "max_consecutive_skips": -1,
+            },
+        ),
+        ("TeaCache", ["flux", 0.6, 1], {"start_percent": 0, "max_consecutive_skips": 1}),
+        (
+            "ApplyFBCacheOnModel",
+            ["diffusion_model", 0.5, 0.1, 0.9, 2],
+            {
+                "Fn": 1,
+                "warmup": 0,
+                "rdt": 0.5,
+                "start_percent": 0.1,
+                "max_continuous_cached_steps": 2,
+            },
+        ),
+    ],
+)
+def test_replacing_an_old_node(comfy, demo, kind, widgets, expected):
+    comfy.load(with_old_node(demo("flux_teacache", 20), kind, widgets))
+    replace = comfy.page.get_by_role("button", name="Replace Node")
+    details = comfy.page.get_by_test_id("error-overlay-see-errors")
+    expect(replace.or_(details).first).to_be_visible()
+    if not replace.count():
+        details.click()
+    comfy.screenshot("replace")
+    replace.first.click()
+    (run,) = runs_of(comfy.queue())
+    assert run["cache"]["settings"].items() >= expected.items()
+    assert run["calls_reused"] > 0
+    cache = TEACACHE if kind == "TeaCache" else "SlipstreamCacheDiT"
+    comfy.look_at(cache)
+    expect(comfy.panel(cache)).to_contain_text("reused")
+    comfy.screenshot("replaced")

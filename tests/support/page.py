@@ -1,0 +1,84 @@
+"""ComfyUI's real front end in a browser."""
+
+SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Workflow.Persist": False,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.EnableWorkflowViewRestore": True,
+    "Comfy.ColorPalette": "dark",
+}
+
+
+class ComfyPage:
+    def __init__(self, page, server, vue_nodes, screenshots):
+        self.page, self.server, self.errors = page, server, []
+        self._name = "nodes2" if vue_nodes else "classic"
+        self._screenshots = screenshots
+        server.client.request(
+            "POST", "/settings", json=SETTINGS | {"Comfy.VueNodes.Enabled": vue_nodes}
+        )
+        page.on("pageerror", lambda error: self.errors.append(error.stack))
+        page.on("console", self._note_error)
+        page.goto(server.client.url)
+        self.wait_until_ready()
+        # A new ComfyUI has errors of its own, such as a missing user.css.
+        self.errors[:] = [error for error in self.errors if "slipstream" in error.lower()]
+
+    def _note_error(self, message):
+        # The headless server's policy stops the front end's look-ups of downloads and packs.
+        if message.type == "error" and "Content Security Policy" not in message.text:
+            self.errors.append(f"{message.text} at {message.location['url']}")
+
+    def wait_until_ready(self):
+        self.page.wait_for_function(
+            "window.app?.extensionManager?.workflow?.activeWorkflow", timeout=120_000
+        )
+        self.page.locator("#splash-loader").wait_for(state="hidden")
+
+    def load(self, workflow):
+        self.page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
+
+    def saved(self):
+        return self.page.evaluate("JSON.parse(JSON.stringify(app.graph.serialize()))")
+
+    def prompt(self):
+        return self.page.evaluate("async () => (await app.graphToPrompt()).output")
+
+    def queue(self):
+        """Queues as the Run button does, and returns the prompt's entry in /history."""
+        prompt_id = self.page.evaluate(
+            """() => new Promise((resolve, reject) => {
+                const ends = ["execution_success", "execution_error", "execution_interrupted"];
+                for (const end of ends)
+                    app.api.addEventListener(end, (e) => resolve(e.detail.prompt_id));
+                setTimeout(() => reject(new Error("the prompt did not end")), 120000);
+                app.queuePrompt(0);
+            })"""
+        )
+        self.page.wait_for_timeout(300)
+        return self.server.client.get(f"/history/{prompt_id}")[prompt_id]
+
+    def panel(self, kind):
+        """The DOM widget of the first node of this class in the graph on show."""
+        self.page.evaluate(
+            """(kind) => app.canvas.graph.nodes.find((node) => node.type === kind)
+                .widgets.find((widget) => widget.name === "slipstream_result")
+                .element.dataset.kind = kind""",
+            kind,
+        )
+        return self.page.locator(f"[data-kind={kind}]")
+
+    def look_at(self, kind, scale=1.0):
+        self.page.evaluate(
+            """([kind, scale]) => {
+                const node = app.canvas.graph.nodes.find((node) => node.type === kind);
+                app.canvas.ds.scale = scale;
+                app.canvas.centerOnNode(node);
+            }""",
+            [kind, scale],
+        )
+        self.page.wait_for_timeout(400)
+
+    def screenshot(self, name):
+        if self._screenshots:
+            self.page.screenshot(path=self._screenshots / f"{name}-{self._name}.png")
