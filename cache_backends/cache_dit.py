@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from .decision import Decision, Reason, Tokens, check_window, storage_device
+from .decision import Decision, Reason, Reduce, Tokens, check_window, l1_sums, storage_device
 
 CALIBRATORS = ("none", "taylorseer", "dmd", "foca")
 SCM_PRESETS = ("none", "slow", "medium", "fast", "ultra")
@@ -122,15 +122,12 @@ class CacheDiT:
         )
         self._manager.set_context("stream")
 
-    def decide(self, probe: torch.Tensor, step: int) -> Decision:
+    def decide(self, probe: torch.Tensor, step: int, reduce: Reduce | None = None) -> Decision:
         manager = self._manager
         forced = self._forced[step] or (Reason.NO_HISTORY if self._probe is None else None)
         self._mask.append(int(forced is not None))
         manager.mark_step_begin()
-        if forced is None and self._probe is not None:
-            manager.set_Fn_buffer(self._probe.to(probe.device))
-        reuse = manager.can_cache(probe)
-        manager.remove_buffer("Fn_buffer")
+        reuse = self._ask_library(probe, None if forced else self._probe, reduce)
         if reuse:
             manager.add_cached_step()
         else:
@@ -142,6 +139,21 @@ class CacheDiT:
         # The library marks "not measured" with negative distances.
         real = distance is not None and 0 <= distance < math.inf
         return Decision(reason, distance if real else None, self._config.rdt)
+
+    def _ask_library(
+        self, probe: torch.Tensor, last: torch.Tensor | None, reduce: Reduce | None
+    ) -> bool:
+        if last is not None:
+            last = last.to(probe.device)
+            if reduce is not None:
+                # The library would average over all ranks, which is wrong for uneven shards and
+                # for CFG parallel. It gets two numbers as far apart as the whole sequences are.
+                change, last = reduce(l1_sums(probe, last))
+                probe = last + change
+            self._manager.set_Fn_buffer(last)
+        reuse = self._manager.can_cache(probe)
+        self._manager.remove_buffer("Fn_buffer")
+        return bool(reuse)
 
     @staticmethod
     def _reason(reuse: bool, measured: bool) -> Reason:

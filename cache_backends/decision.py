@@ -1,10 +1,14 @@
 """What every cache shares: its verdict on a model call, and the distance behind it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
 
 import torch
+
+# Sums a tensor over the ranks that share a sequence, so that all of them decide alike.
+Reduce = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Reason(str, Enum):
@@ -49,7 +53,7 @@ class Tokens(NamedTuple):
 class SpanCache(Protocol):
     """One stream's memory of what a span of blocks adds to its input."""
 
-    def decide(self, probe: torch.Tensor, step: int) -> Decision: ...
+    def decide(self, probe: torch.Tensor, step: int, reduce: Reduce | None = None) -> Decision: ...
 
     def remember(self, residual: Tokens) -> None:
         """Follows every decision to compute. The cache takes the tensors over."""

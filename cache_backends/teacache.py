@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from .coefficients import Polynomial
-from .decision import Decision, Reason, Tokens, check_window, l1_sums, storage_device
+from .decision import Decision, Reason, Reduce, Tokens, check_window, l1_sums, storage_device
 
 AUTO = "auto"
 SELF_CALIBRATING = "self-calibrating"
@@ -71,8 +71,8 @@ class TeaCache:
         self._accumulated = 0.0
         self._skips = 0
 
-    def decide(self, probe: torch.Tensor, step: int) -> Decision:
-        change = self._signal_change(probe)
+    def decide(self, probe: torch.Tensor, step: int, reduce: Reduce | None = None) -> Decision:
+        change = self._signal_change(probe, reduce)
         estimate = None if change is None else self._fit.estimate(change)
         total = None if estimate is None else self._accumulated + estimate
         if total is not None and not math.isfinite(total):
@@ -85,17 +85,17 @@ class TeaCache:
             self._accumulated, self._skips, self._residual = 0.0, 0, None
         return decision
 
-    def _signal_change(self, signal: torch.Tensor) -> float | None:
+    def _signal_change(self, signal: torch.Tensor, reduce: Reduce | None) -> float | None:
         previous = self._signal
         self._signal = signal.to(storage_device(self._config.cache_device, signal))
         if previous is None:
             return None
         sums = l1_sums(signal, previous.to(signal.device))
         if isinstance(self._fit, SelfCalibration) and self._fit.unread_sums is not None:
-            change, output_change = _ratios(sums, self._fit.unread_sums)
+            change, output_change = _ratios(reduce, sums, self._fit.unread_sums)
             self._fit.refit(output_change)
             return change
-        return _ratios(sums)[0]
+        return _ratios(reduce, sums)[0]
 
     def _reason(self, step: int, change: float | None, total: float | None) -> Reason:
         config = self._config
@@ -126,6 +126,7 @@ class TeaCache:
         return self._residual
 
 
-def _ratios(*sums: torch.Tensor) -> list[float]:
+def _ratios(reduce: Reduce | None, *sums: torch.Tensor) -> list[float]:
     """A decision's one read from the device."""
-    return [top / bottom if bottom else math.inf for top, bottom in torch.stack(sums).tolist()]
+    pairs = reduce(torch.stack(sums)) if reduce else torch.stack(sums)
+    return [top / bottom if bottom else math.inf for top, bottom in pairs.tolist()]

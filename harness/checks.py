@@ -4,37 +4,53 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from .host import DEFAULT_VERSION, PACK_ROOT, PINNED
+from .host import PACK_ROOT, PINNED
 from .links import link_folder
 
 
-def _passes(*command: str, cwd: Path = PACK_ROOT) -> bool:
-    print(f"\n== {' '.join(command)}", flush=True)
+def _module(*command: str, cwd: Path = PACK_ROOT) -> bool:
+    """Whether it passes. Its output comes in one piece, since two commands run at a time."""
     environment = {**os.environ, "MYPY_CACHE_DIR": str(PACK_ROOT / ".mypy_cache")}
-    return subprocess.call([sys.executable, "-m", *command], cwd=cwd, env=environment) == 0
+    environment.setdefault("OMP_NUM_THREADS", "1")
+    print(f"Running {' '.join(command)}", flush=True)
+    merged: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    result = subprocess.run([sys.executable, "-m", *command], cwd=cwd, env=environment, **merged)
+    print(f"\n== {' '.join(command)}\n{result.stdout}", flush=True)
+    return result.returncode == 0
 
 
-def _mypy_passes() -> bool:
+def _mypy() -> bool:
     # The checkout's name may not be a module's, and mypy then misses errors across packages.
     with tempfile.TemporaryDirectory() as scratch:
         link_folder(PACK_ROOT, Path(scratch, "slipstream"))
         config = str(PACK_ROOT / "pyproject.toml")
-        return _passes("mypy", "--config-file", config, "-p", "slipstream", cwd=Path(scratch))
+        return _module("mypy", "--config-file", config, "-p", "slipstream", cwd=Path(scratch))
 
 
 def main(arguments: list[str]) -> int:
     if arguments:
-        return int(not _passes("pytest", *arguments))
-    results = [_passes("ruff", "check"), _passes("ruff", "format", "--check"), _mypy_passes()]
-    for version in sorted(PINNED.keys() - {DEFAULT_VERSION}):
-        results.append(
-            _passes("pytest", "-q", f"--comfyui={version}", "tests/integration", "tests/parity")
-        )
-    results.append(_passes("pytest", "-q"))
-    print("All checks passed." if all(results) else "Some checks FAILED; see above.")
-    return int(not all(results))
+        return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
+    pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider")
+    in_process = ("tests/integration", "tests/parity", "tests/parallel")
+    checks: list[Callable[[], bool]] = [
+        partial(_module, "ruff", "check"),
+        partial(_module, "ruff", "format", "--check"),
+        pytest("tests/e2e"),  # the longest, so it starts first
+        *(pytest(f"--comfyui={version}", *in_process) for version in PINNED),
+        _mypy,
+        pytest("tests/unit"),
+        pytest("tests/gpu"),
+    ]
+    with ThreadPoolExecutor(2) as two_at_a_time:
+        passed = all(list(two_at_a_time.map(lambda check: check(), checks)))
+    print("All checks passed." if passed else "Some checks FAILED; see above.")
+    return int(not passed)
 
 
 if __name__ == "__main__":

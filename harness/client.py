@@ -49,6 +49,8 @@ class Client:
         options.setdefault("timeout", (CONNECT_SECONDS, ANSWER_SECONDS))
         try:
             return self._session.request(method, self.url + route, **options)
+        except requests.exceptions.InvalidJSONError as error:
+            raise HarnessError(f"The workflow holds a value that is not JSON: {error}.") from error
         except requests.RequestException as error:
             cause = type(error).__name__
             raise ServerGone(f"No ComfyUI answers at {self.url} ({cause}).") from error

@@ -76,7 +76,11 @@ def _flaw(workflow: Any) -> str:
 
 
 def to_prompt(workflow: dict[str, Any], object_info: dict[str, Any]) -> Prompt:
-    return _converted(workflow, object_info) if _is_ui_format(workflow) else workflow
+    if _is_ui_format(workflow):
+        return _converted(workflow, object_info)
+    # A PNG's nodes also hold the fingerprints of the run that saved it.
+    fields = ("class_type", "inputs", "_meta")
+    return {key: {f: node[f] for f in fields if f in node} for key, node in workflow.items()}
 
 
 def check_installed(prompt: Prompt, object_info: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .cache_dit import ApplyCacheDiT
 from .replacements import register_replacements
+from .sequence_parallel_loader import SequenceParallelLoader
 from .step_timing import StepTiming
 from .teacache import ApplyTeaCache
 from .timing_report import TimingReport
@@ -12,4 +13,4 @@ class SlipstreamExtension(ComfyExtension):
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ApplyTeaCache, ApplyCacheDiT, StepTiming, TimingReport]
+        return [ApplyTeaCache, ApplyCacheDiT, StepTiming, TimingReport, SequenceParallelLoader]

@@ -1,5 +1,7 @@
 """What the nodes' schemas share."""
 
+import uuid
+
 from comfy_api.latest import io
 
 CATEGORY = "slipstream"
@@ -31,3 +33,8 @@ def window(measure: str, rare: bool = False) -> list[io.Float.Input]:
         )
         for name, default, side in (("start_percent", 0.0, "before"), ("end_percent", 1.0, "after"))
     ]
+
+
+def never_cached() -> str:
+    """A new fingerprint. The usual NaN would end up in saved PNGs, and spoil their JSON."""
+    return uuid.uuid4().hex

@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .inputs import CATEGORY
+from .inputs import CATEGORY, never_cached
 from .runtime.plan import with_timing
 
 
@@ -30,8 +30,8 @@ class StepTiming(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, always_resample: bool = False, **_: Any) -> float:
-        return float("nan") if always_resample else 0.0  # NaN never equals the last fingerprint
+    def fingerprint_inputs(cls, always_resample: bool = False, **_: Any) -> str:
+        return never_cached() if always_resample else ""
 
     @classmethod
     def execute(cls, model: Any, always_resample: bool = False) -> io.NodeOutput:

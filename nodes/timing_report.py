@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .inputs import CATEGORY
+from .inputs import CATEGORY, never_cached
 from .runtime.report import as_json, build_report, save_report
 
 DEFAULT_PREFIX = "slipstream/timing"
@@ -33,8 +33,8 @@ class TimingReport(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> float:
-        return float("nan")  # runs on every queue, or ComfyUI would replay an old report as new
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return never_cached()  # or ComfyUI would replay an old report as new
 
     @classmethod
     def execute(cls, after: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:

@@ -21,6 +21,11 @@ function column(run, step, scale) {
     warmup.style.height = `${Math.max(0, 100 * (1 - (step.ms - run.warmup_ms) / shown))}%`;
     bar.append(warmup);
   }
+  if (step.communication_share != null) {
+    const line = element("div", "slipstream-communication");
+    line.style.height = `${100 * step.communication_share}%`;
+    bar.append(line);
+  }
   // The mark's lane tells the states apart where bars are too thin for a pattern.
   const lanes = element("div", "slipstream-lanes", element("div", "slipstream-mark"));
   const node = element("div", `slipstream-step slipstream-${step.state}`, element("div", "slipstream-well", bar), lanes);
@@ -72,9 +77,9 @@ export function runChart(run, title, scale = chartScale(run)) {
   );
 }
 
-/** The cache's log line, made hard to miss when it skipped nothing. */
-export function cacheMessage(run) {
-  const healthy = run.calls_reused > 0 && !run.cache.message.includes("Warning:");
-  const text = healthy ? run.cache.message : `⚠ ${run.cache.message}`;
-  return element("div", `slipstream-message${healthy ? "" : " slipstream-warning"}`, text);
+/** A log line of the run's `cache` or `parallel` part, made hard to miss when it is a warning. */
+export function logLine(run, part) {
+  const { message } = run[part];
+  const warns = message.includes("Warning:") || (part === "cache" && !run.calls_reused);
+  return element("div", `slipstream-message${warns ? " slipstream-warning" : ""}`, warns ? `⚠ ${message}` : message);
 }

@@ -3,13 +3,14 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { moveOldTeaCacheWidgets } from "./old_workflows.js";
 import { Panel } from "./panel.js";
-import { addRun, addSteps, markAll, resultsOf, setReport } from "./results.js";
+import { addRun, addSteps, markAll, resultsOf, setNote, setReport } from "./results.js";
 
-const DRAWS_CHART = {
-  SlipstreamStepTiming: true,
-  SlipstreamTimingReport: true,
-  SlipstreamTeaCache: false,
-  SlipstreamCacheDiT: false,
+const SHOWS = {
+  SlipstreamStepTiming: "chart",
+  SlipstreamTimingReport: "chart",
+  SlipstreamTeaCache: "cache",
+  SlipstreamCacheDiT: "cache",
+  SlipstreamSequenceParallelLoader: "parallel",
 };
 const panels = new WeakMap();
 const rootGraph = () => app.rootGraph ?? app.graph;
@@ -74,15 +75,16 @@ app.registerExtension({
     });
     listen("slipstream.steps", deliver(addSteps));
     listen("slipstream.run", deliver(addRun));
-    listen("executed", ({ node, output }) => {
-      if (!output?.slipstream_report) return false;
-      setReport(running.workflowId, node, output.slipstream_report.at(-1));
+    listen("executed", ({ node, output, prompt_id }) => {
+      if (output?.slipstream_report) setReport(running.workflowId, node, output.slipstream_report.at(-1));
+      else if (output?.slipstream_note) setNote(running.workflowId, node, prompt_id, output.slipstream_note.at(-1));
+      else return false;
     });
     listen("execution_error", markStopped);
     listen("execution_interrupted", markStopped);
   },
   nodeCreated(node) {
-    if (node.comfyClass in DRAWS_CHART) panels.set(node, new Panel(node, DRAWS_CHART[node.comfyClass]));
+    if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
   },
   beforeConfigureGraph: moveOldTeaCacheWidgets,
   afterConfigureGraph: redraw,

@@ -1,9 +1,9 @@
 // The DOM widget on a Slipstream node. Drawing on the canvas would not survive Nodes 2.0.
-import { cacheMessage, chartScale, runChart } from "./chart.js";
+import { chartScale, logLine, runChart } from "./chart.js";
 import { element } from "./dom.js";
 import { duration } from "./wording.js";
 
-const CHART_HEIGHT = 206;
+const CHART_HEIGHT = 236;
 const CHART_WIDTH = 460;
 const LINE_HEIGHT = 17;
 const MOST_RUNS_WITHOUT_SCROLLING = 3;
@@ -14,26 +14,27 @@ function charts(runs, titleOf) {
   const scale = Math.max(...runs.map(chartScale));
   return runs.flatMap((run) => {
     const cache = run.cache?.name ?? (run.total_ms == null ? "sampling" : "no cache");
-    const idle = run.cache && !run.calls_reused ? cacheMessage(run) : null;
+    const idle = run.cache && !run.calls_reused ? logLine(run, "cache") : null;
     return [runChart(run, `${titleOf(run.sampler_node)} · ${cache}`, scale), idle].filter(Boolean);
   });
 }
 
-function messages(runs, titleOf) {
+function messages(runs, titleOf, part) {
   return runs.map((run) => {
     const sampler = titleOf(run.sampler_node);
     if (run.total_ms == null) return note(`${sampler}: ${run.steps.length} steps done…`);
-    const message = cacheMessage(run);
-    const speedup = run.calls_reused && run.estimated_speedup ? `, ${run.estimated_speedup.toFixed(2)}× (estimated)` : "";
+    const message = run[part] ? logLine(run, part) : note("");
+    const speedup = part === "cache" && run.calls_reused && run.estimated_speedup ? `, ${run.estimated_speedup.toFixed(2)}× (estimated)` : "";
     message.append(element("div", "", `${sampler}: ${duration(run.total_ms)}${speedup}`));
     return message;
   });
 }
 
 export class Panel {
-  constructor(node, drawsChart) {
+  /** `shows` is "chart", or the part of a run whose log line the node shows. */
+  constructor(node, shows) {
     this.node = node;
-    this.drawsChart = drawsChart;
+    this.shows = shows;
     this.root = element("div", "slipstream slipstream-widget");
     this.show(null);
     const options = { serialize: false, getMinHeight: () => this.height + 20 };
@@ -51,7 +52,7 @@ export class Panel {
   show(result, titleOf) {
     const runs = result?.runs ?? [];
     const notes = [result?.status, result?.note].filter(Boolean);
-    const content = (this.drawsChart ? charts : messages)(runs, titleOf);
+    const content = (this.shows === "chart" ? charts : messages)(runs, titleOf, this.shows);
     this.root.replaceChildren(...(result ? notes : ["Queue the workflow to see the result here."]).map(note), ...content);
     const perLine = Math.max(this.node.size[0], 240) / 7.5;
     const heightOf = (child) =>
@@ -61,7 +62,7 @@ export class Panel {
     const height = [...this.root.children].reduce((sum, child) => sum + heightOf(child), 0);
     this.height = Math.min(height, MOST_RUNS_WITHOUT_SCROLLING * CHART_HEIGHT);
     this.root.style.setProperty("--least-height", `${this.height}px`);
-    this.wide = this.drawsChart && runs.length > 0;
+    this.wide = this.shows === "chart" && runs.length > 0;
   }
 
   /** Grows the node to its content, and never shrinks what the user has sized. */

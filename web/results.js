@@ -35,6 +35,10 @@ export function setReport(workflowId, nodeId, report) {
   else Object.assign(current(workflowId, nodeId, report.prompt_id), { runs: report.runs, note: report.note });
 }
 
+export function setNote(workflowId, nodeId, promptId, note) {
+  current(workflowId, nodeId, promptId).note = note;
+}
+
 /** Calls `mark` on the results of every workflow. */
 export function markAll(mark) {
   for (const results of byWorkflow.values()) results.forEach(mark);

@@ -20,6 +20,8 @@ const REASONS = {
 
 const short = (number) => String(Number(number.toPrecision(3)));
 
+const percent = (share) => `${Math.round(100 * share)}%`;
+
 export function duration(ms) {
   return ms >= 1000 ? `${(ms / 1000).toFixed(2)} s` : `${short(ms)} ms`;
 }
@@ -38,6 +40,7 @@ function describeCall(call) {
 export function describeStep(run, step) {
   const parts = [`${run.unit} ${step.index + 1}`, duration(step.ms)];
   if (step.sigma != null) parts.push(`sigma ${short(step.sigma)}`);
+  if (step.communication_share != null) parts.push(`${percent(step.communication_share)} communication`);
   if (step.index === 0 && run.warmup_ms >= 1) parts.push(`${duration(run.warmup_ms)} of it warm-up`);
   return [parts.join(" · "), ...step.calls.map(describeCall)].join("\n");
 }
@@ -53,8 +56,10 @@ export function figures(run) {
   ];
   if (run.peak_memory) {
     const label = run.peak_memory.kind === "process_rss" ? "Peak RAM" : "Peak VRAM";
-    rows.push([label, `${(run.peak_memory.bytes / 1e9).toFixed(2)} GB`]);
+    const bytes = run.parallel ? Math.max(...run.parallel.peak_memory_bytes) : run.peak_memory.bytes;
+    rows.push([run.parallel ? `${label}, a worker` : label, `${(bytes / 1e9).toFixed(2)} GB`]);
   }
+  if (run.parallel) rows.push(["Communication", percent(run.parallel.communication_share)]);
   const speedup = run.measured_speedup ?? run.estimated_speedup;
   if (speedup != null) {
     rows.push([`Speed-up, ${run.measured_speedup == null ? "estimated" : "measured"}`, `${speedup.toFixed(2)}×`]);

@@ -15,7 +15,7 @@ from ...nodes.runtime.plan import with_cache, with_timing
 from ..demo import architectures
 from ..progress import say
 from ..tables import markdown_table
-from .sampling import loaded, sample
+from .sampling import job, loaded
 from .stopwatch import Job, speedups
 
 STEPS = 12
@@ -69,7 +69,7 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
     for family, (build, shape) in families.items():
         say(f"Measuring {family}")
         jobs: dict[str, Job] = {
-            name: partial(_sample, model, torch.zeros(shape))
+            name: job(model, torch.zeros(shape), STEPS)
             for name, model in _variants(loaded(build())).items()
         }
         runs = {}
@@ -85,7 +85,3 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
         f"median of {rounds} rounds, on {clock.device_name()}."
     )
     return all(row[-1] == "yes" for row in rows)
-
-
-def _sample(model: Any, latent: torch.Tensor, callback: Any) -> None:
-    sample(model, latent, STEPS, callback=callback)

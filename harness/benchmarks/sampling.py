@@ -11,6 +11,7 @@ import torch
 
 from ..demo import architectures
 from ..demo.standins.words import TEXT_WIDTH
+from .stopwatch import Job
 
 
 def loaded(network: Any) -> Any:
@@ -51,3 +52,7 @@ def sample(
         seed=seed,
         **options,
     )
+
+
+def job(model: Any, latent: torch.Tensor, steps: int) -> Job:
+    return lambda callback: sample(model, latent, steps, callback=callback)

@@ -1,4 +1,4 @@
-"""Measure the caches' speed-up and overhead, on random-weight models in this process."""
+"""Measure speed-ups and overheads, on random-weight models in this process."""
 
 import argparse
 from pathlib import Path
@@ -9,6 +9,7 @@ from .connection import count
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--devices", help="measure sequence parallelism on these instead, such as cpu,cpu")
     add("--comfyui", type=Path, metavar="DIR", help="your ComfyUI; run this with its Python")
     add("--cpu", action="store_true", help="sample on the CPU even where there is a GPU")
     add("--rounds", type=count, default=9, help="runs of each variant (default: %(default)s)")
@@ -19,7 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def execute(flags: argparse.Namespace) -> int:
     from ..library import import_comfyui
 
-    import_comfyui(find_host(flags.comfyui).root, flags.cpu)
-    from ..benchmarks.caches import run_benchmark
+    import_comfyui(find_host(flags.comfyui).root, flags.cpu or "cpu" in (flags.devices or ""))
+    from ..benchmarks import caches, parallel
 
-    return int(not run_benchmark(flags.rounds, flags.width, flags.pixels))
+    if flags.devices:
+        return int(not parallel.run_benchmark(flags.rounds, flags.width, flags.devices))
+    return int(not caches.run_benchmark(flags.rounds, flags.width, flags.pixels))

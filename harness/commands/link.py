@@ -25,5 +25,5 @@ def execute(flags: argparse.Namespace) -> int:
         )
     link_folder(PACK_ROOT, link)
     print(f"Linked {link} to {PACK_ROOT}. Restart ComfyUI to load the nodes.")
-    print("Apply Cache-DiT needs the cache-dit package in the Python that runs ComfyUI.")
+    print("The Python that runs ComfyUI needs the cache-dit and diffusers packages.")
     return 0

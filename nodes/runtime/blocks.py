@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...cache_backends.decision import Decision, SpanCache, Tokens, storage_device
+from ...cache_backends.decision import Decision, Reason, Reduce, SpanCache, Tokens, storage_device
 from .families.base import BlockArgs, BlockKey, Family
 
 Hook = Callable[[BlockArgs, dict[str, Any]], BlockArgs]
@@ -23,16 +23,26 @@ class Span:
     cache_device: str
     # What the cache decides on. Without it: what the blocks before the span added.
     signal: Callable[[BlockArgs], torch.Tensor] | None = None
+    reduce: Reduce | None = None
+
+
+class Verdict(NamedTuple):
+    """What became of a call. The counts are None where the blocks cannot be seen."""
+
+    decision: Decision
+    blocks_run: int | None = None
+    blocks_total: int | None = None
 
 
 class BlockPass:
-    def __init__(self, family: Family, span: Span | None = None, step: int = 0) -> None:
+    def __init__(self, family: Family, span: Span | Reason, step: int) -> None:
+        """`span` may be the reason why there is none."""
         self.keys = family.block_keys()
         self.hooks_called = 0
         self.blocks_run = 0
-        self.decision: Decision | None = None
+        self.decision = Decision(span if isinstance(span, Reason) else Reason.HOOKS_NOT_CALLED)
         self._family = family
-        self._span = span
+        self._span = span if isinstance(span, Span) else None
         self._step = step
         self._skipping = False
         self._model_input: torch.Tensor | None = None
@@ -45,6 +55,11 @@ class BlockPass:
         for index, key in enumerate(self.keys):
             hooks[key] = partial(self._hook, index, key, hooks.get(key))
         return {**options, "patches_replace": {**replacements, "dit": hooks}}
+
+    def verdict(self, keywords: dict[str, Any]) -> Verdict:
+        unhooked = self._family.unhooked_blocks(keywords)
+        ran = self.blocks_run + unhooked if self.hooks_called else None
+        return Verdict(self.decision, ran, len(self.keys) + unhooked)
 
     def _hook(
         self, index: int, key: BlockKey, inner: Hook | None, args: BlockArgs, extra: dict[str, Any]
@@ -70,7 +85,9 @@ class BlockPass:
         if index < span.first:
             self._model_input = _kept(tokens.image, span.cache_device)
             return args
-        self.decision = span.cache.decide(self._probe(span, args, tokens.image), self._step)
+        self.decision = span.cache.decide(
+            self._probe(span, args, tokens.image), self._step, span.reduce
+        )
         self._skipping = self.decision.reuse
         # Nothing reads the text after the last block.
         text = None if span.last == len(self.keys) - 1 else tokens.text

@@ -20,8 +20,10 @@ class HostClock:
     def device_name(self) -> str:
         return f"{platform.machine()} {self.device.type}, {torch.get_num_threads()} threads"
 
-    def mark(self) -> Any:
+    def note_memory(self) -> None:
         self._peak = max(self._peak, self._process.memory_info().rss)
+
+    def mark(self) -> Any:
         self.wait()  # else an accelerator's queue would smear one step into the next
         return time.perf_counter()
 
@@ -52,6 +54,9 @@ class CudaClock(HostClock):
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device)
+
+    def note_memory(self) -> None:
+        """The allocator keeps its own peak."""
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

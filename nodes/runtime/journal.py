@@ -29,10 +29,10 @@ def publish(summary: dict[str, Any]) -> None:
     _runs[:] = [*(earlier for earlier in _runs if earlier["prompt_id"] == prompt), run]
     if prompt is None:
         del _runs[:-RUNS_KEPT_WITHOUT_SERVER]
-    if run["cache"] is not None:
-        message = run["cache"]["message"]
-        healthy = run["calls_reused"] and "Warning:" not in message
-        logger.log(logging.INFO if healthy else logging.WARNING, "Slipstream %s", message)
+    for part in filter(None, (run["cache"], run["parallel"])):
+        idle = part is run["cache"] and not run["calls_reused"]
+        level = logging.WARNING if idle or "Warning:" in part["message"] else logging.INFO
+        logger.log(level, "Slipstream %s", part["message"])
 
 
 def current_runs() -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from comfy.patcher_extension import WrappersMP
 from . import core_caches, journal
 from .events import Audience
 from .families import require_family
+from .parallel.refusals import refuse
 from .run import Run
 from .spans import BlockCacheConfig, check_fits
 from .summary import summarise
@@ -23,10 +24,13 @@ class Plan:
     replaced: str | None = None
     cache_node: str | None = None
     timing_node: str | None = None
+    loader_node: str | None = None
 
 
 def with_cache(patcher: Any, config: BlockCacheConfig) -> Any:
     check_fits(config, require_family(patcher.model, config.name))
+    if hasattr(patcher.model, "remote") and getattr(config, "calibrator", None) == "dmd":
+        refuse("the dmd calibrator, which would fit each shard apart", "Use taylorseer or foca")
     earlier = _plan_of(patcher).cache
     replaced = core_caches.name_in(patcher.model_options) or (earlier and earlier.name)
     clone = _with(patcher, cache=config, replaced=replaced, cache_node=journal.executing_node())
@@ -36,6 +40,10 @@ def with_cache(patcher: Any, config: BlockCacheConfig) -> Any:
 
 def with_timing(patcher: Any) -> Any:
     return _with(patcher, timing_node=journal.executing_node())
+
+
+def with_workers(patcher: Any) -> Any:
+    return _with(patcher, loader_node=journal.executing_node())
 
 
 def _plan_of(patcher: Any) -> Plan:
@@ -64,7 +72,7 @@ def _sample(
 ) -> Any:
     if len(sigmas) < 2:
         return executor(guider, sigmas, extra_args, callback, noise, *args, **kwargs)
-    audience = Audience(plan.cache_node, plan.timing_node)
+    audience = Audience(plan.cache_node, plan.timing_node, plan.loader_node)
     run = Run(plan.cache, guider.model_patcher, executor.class_obj, sigmas, audience)
     extra_args = {**extra_args, "model_options": _wrapped(extra_args["model_options"], run)}
     original_options = guider.model_options

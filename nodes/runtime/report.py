@@ -52,7 +52,15 @@ def _with_measured_speedup(run: dict[str, Any], runs: list[dict[str, Any]]) -> d
 def _job(run: dict[str, Any]) -> tuple[Any, ...]:
     sigmas = [step["sigma"] for step in run["steps"]]
     settings = {**run["settings"], "seed": None}
-    return run["model"], run["device"], settings, sigmas, run["calls"], run["blocks_total"]
+    return (
+        run["model"],
+        run["device"],
+        (run["parallel"] or {}).get("layout"),
+        settings,
+        sigmas,
+        run["calls"],
+        run["blocks_total"],
+    )
 
 
 def _lineage(graph: Any, node_id: str) -> set[str]:

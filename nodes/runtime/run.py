@@ -9,13 +9,14 @@ import torch
 
 from ...cache_backends.decision import Decision, Reason
 from . import core_caches
-from .blocks import BlockPass, Span
+from .blocks import BlockPass, Verdict
 from .clock import clock_for
 from .events import Audience
 from .families import find_family
-from .families.base import Family, ModelInputs
+from .families.base import ModelInputs
+from .parallel.remote import TICKET, Ticket
 from .schedule import Schedule
-from .spans import BlockCacheConfig, Spans
+from .spans import BlockCacheConfig, Place, Spans, block_pass
 from .streams import Streams, conditioning_label
 from .timeline import Call, Evaluation, Timeline
 
@@ -37,6 +38,7 @@ class Run:
             self.spans = Spans(cache, self.schedule.sigmas, model_sampling.percent_to_sigma)
         self.file_name = _file_name(patcher)
         self.timeline = Timeline(self.schedule, clock_for(patcher.load_device))
+        self.tickets: list[Ticket] = []  # of the calls that went to workers
         self._streams = Streams()
         self._evaluation: Evaluation | None = None
         self._last_calls: list[Call] = []
@@ -58,9 +60,8 @@ class Run:
         self, executor: Any, x: torch.Tensor, sigma: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         evaluation = self._evaluation = self.timeline.begin_evaluation(sigma)
-        continuing = self._streams.next_evaluation()
+        self._streams.next_evaluation()
         if self.spans is not None:
-            self.spans.keep_only(continuing)
             self._step = self.schedule.step_of(evaluation.sigma, self.timeline.callbacks)
         try:
             denoised = executor(x, sigma, *args, **kwargs)
@@ -85,53 +86,53 @@ class Run:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        def call(options: dict[str, Any]) -> Any:
+            return executor(x, sigma, c_concat, c_crossattn, control, options, *args, **kwargs)
+
         model, options = executor.class_obj, transformer_options or {}
-        family = find_family(model)
+        family, label = find_family(model), conditioning_label(options)
         with self._lock:
             evaluation = self._evaluation or self.timeline.begin_evaluation(sigma)
             stream = (
                 self._streams.identify(model, x, control, options) if self._evaluation else None
             )
-            span = self._span(stream, family, model, x, sigma, kwargs)
-        blocks = None
-        if family is not None:
-            blocks = BlockPass(family, span if isinstance(span, Span) else None, self._step)
-        hooked = blocks.hooked(options) if blocks else options
-        output = executor(x, sigma, c_concat, c_crossattn, control, hooked, *args, **kwargs)
-        verdict = self._verdict(span, blocks, family.unhooked_blocks(kwargs) if family else 0)
-        evaluation.calls.append(Call(stream, conditioning_label(options), *verdict))
+            place = self._place(stream, model, x, sigma, kwargs)
+        communication_ms = None
+        if family is None:
+            output = call(options)
+            verdict = Verdict(Decision(Reason.UNSUPPORTED_MODEL if self.spans else Reason.NO_CACHE))
+        elif hasattr(model, "remote"):
+            ticket = Ticket(
+                self.spans, place, BlockPass(family, Reason.NO_CACHE, 0).verdict(kwargs)
+            )
+            output = call({**options, TICKET: ticket})
+            verdict, communication_ms = ticket.verdict, ticket.communication_ms
+            self.tickets.append(ticket)
+        else:
+            with self._lock:
+                blocks = block_pass(family, self.spans, place)
+            output = call(blocks.hooked(options))
+            verdict = blocks.verdict(kwargs)
+        if self.core_cache and family is not None and verdict.blocks_run is None:
+            verdict = Verdict(Decision(Reason.OTHER_CACHE), 0, verdict.blocks_total)
+        evaluation.calls.append(Call(stream, label, *verdict, communication_ms))
         return output
 
-    def _span(
+    def _place(
         self,
         stream: int | None,
-        family: Family | None,
         model: Any,
         x: torch.Tensor,
         sigma: torch.Tensor,
         keywords: dict[str, Any],
-    ) -> Span | Reason:
-        if self.spans is None:
-            return Reason.NO_CACHE
-        if stream is None:
-            return Reason.OUTSIDE_GUIDER
-        if family is None:
-            return Reason.UNSUPPORTED_MODEL
-        whole = self.schedule.is_whole
-        inputs = ModelInputs(tuple(x.shape), frozenset(keywords), whole, self.file_name)
-        return self.spans.span(stream, family, inputs, model.model_sampling.timestep(sigma))
-
-    def _verdict(
-        self, span: Span | Reason, blocks: BlockPass | None, unhooked: int
-    ) -> tuple[Decision, int | None, int | None]:
-        """What became of a call, and how many blocks ran of how many."""
-        undecided = Decision(span if isinstance(span, Reason) else Reason.HOOKS_NOT_CALLED)
-        if blocks is None or not (blocks.hooks_called or self.core_cache):
-            return undecided, None, None
-        total = len(blocks.keys) + unhooked
-        if not blocks.hooks_called:
-            return Decision(Reason.OTHER_CACHE), 0, total
-        return blocks.decision or undecided, blocks.blocks_run + unhooked, total
+    ) -> Place | None:
+        if self.spans is None or stream is None:
+            return None
+        inputs = ModelInputs(
+            tuple(x.shape), frozenset(keywords), self.schedule.is_whole, self.file_name
+        )
+        timestep = model.model_sampling.timestep(sigma)
+        return Place(stream, self._streams.live(), self._step, inputs, timestep)
 
     def release(self) -> None:
         """Frees the tensors now: a traceback would otherwise keep them alive."""
@@ -141,6 +142,8 @@ class Run:
 
 def _file_name(patcher: Any) -> str:
     """The model's file, where its loader recorded how to load it again."""
+    if hasattr(patcher.model, "remote"):
+        return Path(patcher.model.remote.path).name
     loader = getattr(patcher, "cached_patcher_init", None)
     path = loader[1][0] if loader and loader[1] else None
     return Path(path).name if isinstance(path, str) else ""

@@ -1,15 +1,16 @@
 """Turns a cache's settings into a span of blocks, with a cache for each stream."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, library
 from ...cache_backends.coefficients import POLYNOMIALS, Polynomial
-from ...cache_backends.decision import Reason
+from ...cache_backends.decision import Reason, Reduce
 from ...cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCache, TeaCacheConfig
-from .blocks import Span
+from .blocks import BlockPass, Span
 from .families.base import Family, ModelInputs
 
 BlockCacheConfig = TeaCacheConfig | CacheDiTConfig
@@ -34,8 +35,19 @@ def check_fits(config: BlockCacheConfig, family: Family) -> None:
             )
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a model call stands in its run."""
+
+    stream: int
+    live_streams: frozenset[int]
+    step: int
+    inputs: ModelInputs
+    timestep: torch.Tensor
+
+
 class Spans:
-    """The block caches of one sampling run."""
+    """One run's block caches. Plain data until the first call, so that workers can take it."""
 
     def __init__(
         self,
@@ -59,26 +71,27 @@ class Spans:
             stream: cache for stream, cache in self._caches.items() if stream in streams
         }
 
-    def span(
-        self, stream: int, family: Family, inputs: ModelInputs, timestep: torch.Tensor
-    ) -> Span | Reason:
+    def span(self, place: Place, family: Family, reduce: Reduce | None = None) -> Span | Reason:
         """This call's span, or why it has none."""
         if self._disabled:
             return Reason.DISABLED
-        config, caches = self._config, self._caches
+        self.keep_only(place.live_streams)
+        config, caches, stream = self._config, self._caches, place.stream
         last = len(family.block_keys()) - 1
         if stream not in caches:
             check_fits(config, family)  # a guider may run a second model under our options
         if isinstance(config, CacheDiTConfig):
             if stream not in caches:
                 caches[stream] = CacheDiT(config, self._forced)
-            return Span(config.Fn, last - config.Bn, caches[stream], config.cache_device)
-        polynomial = self._polynomial(config, family, inputs)
+            return Span(
+                config.Fn, last - config.Bn, caches[stream], config.cache_device, reduce=reduce
+            )
+        polynomial = self._polynomial(config, family, place.inputs)
         if stream not in caches:
             caches[stream] = TeaCache(config, polynomial, self._steps)
         kind = polynomial.signal if polynomial else family.default_signal
-        signal = partial(family.signal, kind, timestep=timestep)
-        return Span(0, last, caches[stream], config.cache_device, signal)
+        signal = partial(family.signal, kind, timestep=place.timestep)
+        return Span(0, last, caches[stream], config.cache_device, signal, reduce)
 
     def _polynomial(
         self, config: TeaCacheConfig, family: Family, inputs: ModelInputs
@@ -97,3 +110,11 @@ class Spans:
             suggested = polynomial.suggested_threshold
             self.notes[f"The threshold suggested for {name} is only {suggested}."] = None
         return polynomial
+
+
+def block_pass(
+    family: Family, spans: Spans | None, place: Place | None, reduce: Reduce | None = None
+) -> BlockPass:
+    if spans is None or place is None:
+        return BlockPass(family, Reason.NO_CACHE if spans is None else Reason.OUTSIDE_GUIDER, 0)
+    return BlockPass(family, spans.span(place, family, reduce), place.step)

@@ -16,11 +16,12 @@ class Streams:
         self._current: dict[Hashable, int] = {}
         self._occurrences: Counter[Hashable] = Counter()
 
-    def next_evaluation(self) -> frozenset[int]:
-        """Returns the streams that can go on."""
+    def next_evaluation(self) -> None:
         self._previous, self._current = self._current, {}
         self._occurrences.clear()
-        return frozenset(self._previous.values())
+
+    def live(self) -> frozenset[int]:
+        return frozenset([*self._previous.values(), *self._current.values()])
 
     def identify(self, model: Any, x: torch.Tensor, control: Any, options: dict[str, Any]) -> int:
         window = options.get("context_window")

@@ -7,6 +7,7 @@ from .diagnosis import outcome
 from .families import model_name
 from .run import Run
 from .spans import BlockCacheConfig
+from .timeline import communication_share
 
 
 def summarise(
@@ -31,6 +32,7 @@ def summarise(
             "latent_shape": list(noise.shape),
         },
         "cache": None if cache is None else _cache_summary(run, cache, replaced),
+        "parallel": _parallel_summary(run, guider.model_patcher.model),
         "unit": timeline.unit,
         "total_ms": round(timeline.total_ms(), 3),
         "warmup_ms": _rounded(timeline.warmup_ms()),
@@ -64,6 +66,28 @@ def _cache_summary(run: Run, cache: BlockCacheConfig, replaced: str | None) -> d
         "settings": asdict(cache),
         "polynomial": polynomial or None,
         "message": " ".join([f"{title}: {result}", *notes]),
+    }
+
+
+def _parallel_summary(run: Run, model: Any) -> dict[str, Any] | None:
+    tickets = [ticket for ticket in run.tickets if ticket.layout is not None]
+    if not tickets or not hasattr(model, "remote"):
+        return None
+    devices, layout = model.remote.pool.devices, ", ".join({str(t.layout): 0 for t in tickets})
+    share = communication_share(run.timeline.calls(), run.timeline.total_ms()) or 0.0
+    message = f"{layout} on {', '.join(devices)} spent {share:.0%} of the time communicating."
+    if share > 0.5:
+        message += (
+            " Warning: that is most of it, so one device would be about as fast. It pays on "
+            "larger pictures and longer videos, or with cfg_parallel."
+        )
+    peaks = {rank: peak for ticket in tickets for rank, peak in ticket.peak_memory.items()}
+    return {
+        "devices": list(devices),
+        "layout": layout,
+        "communication_share": share,
+        "peak_memory_bytes": [peaks.get(rank) for rank in range(len(devices))],
+        "message": message,
     }
 
 

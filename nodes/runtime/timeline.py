@@ -21,10 +21,16 @@ class Call:
     decision: Decision
     blocks_run: int | None = None
     blocks_total: int | None = None
+    communication_ms: float | None = None  # under sequence parallelism
 
     def spared(self, decision: Decision) -> "Call":
         """This call, as it counts when a whole evaluation is answered without the model."""
-        return replace(self, decision=decision, blocks_run=self.blocks_total and 0)
+        return replace(
+            self,
+            decision=decision,
+            blocks_run=self.blocks_total and 0,
+            communication_ms=self.communication_ms and 0.0,
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -37,6 +43,11 @@ class Call:
             "blocks_run": self.blocks_run,
             "blocks_total": self.blocks_total,
         }
+
+
+def communication_share(calls: list[Call], milliseconds: float) -> float | None:
+    spent = [call.communication_ms for call in calls if call.communication_ms is not None]
+    return round(min(1.0, sum(spent) / milliseconds), 4) if spent else None
 
 
 @dataclass
@@ -59,6 +70,7 @@ class Timeline:
         self._end: Any = None
 
     def begin_evaluation(self, sigma: torch.Tensor) -> Evaluation:
+        self.clock.note_memory()
         self.evaluations.append(Evaluation(self.clock.mark(), sigma.flatten()[0].clone()))
         return self.evaluations[-1]
 
@@ -70,6 +82,7 @@ class Timeline:
     def finish(self) -> None:
         self._end = self.clock.mark()
         self.clock.wait()
+        self.clock.note_memory()
 
     def calls(self) -> list[Call]:
         return [call for evaluation in self.evaluations for call in evaluation.calls]
@@ -105,9 +118,11 @@ class Timeline:
     def _step(self, index: int, first: int, stop: int) -> dict[str, Any]:
         calls = [call for evaluation in self.evaluations[first:stop] for call in evaluation.calls]
         reused = sum(call.decision.reuse for call in calls)
+        milliseconds = self._milliseconds(first, stop)
         return {
             "index": index,
-            "ms": round(self._milliseconds(first, stop), 3),
+            "ms": round(milliseconds, 3),
+            "communication_share": communication_share(calls, milliseconds),
             "state": "computed" if not reused else "reused" if reused == len(calls) else "partial",
             "calls": [call.as_dict() for call in calls],
         }

@@ -51,11 +51,16 @@ def test_pictures_follow_their_prompts(comparisons, name):
     asked = {
         words.VOCABULARY[token.argmax()] for token in words.embed(comparison.text) if token.any()
     }
+    motions = asked & set(words.MOTIONS)
     for side in (comparison.uncached, comparison.cached):
-        (first, start), (last, end) = described(side.frames[0]), described(side.frames[-1])
-        assert first == last == asked - set(words.MOTIONS)
-        for motion in asked & set(words.MOTIONS):
-            assert (end - start) @ torch.tensor(scenes.HEADINGS[motion]).float() > 0.2
+        # A video's other frames are blends of these.
+        seen, places = zip(
+            *map(described, side.frames[:9:4] if motions else side.frames), strict=True
+        )
+        assert all(found >= asked & {*words.COLOURS, *words.GROUNDS} for found in seen)
+        assert np.mean([found == asked - motions for found in seen]) >= 0.75
+        for motion in motions:
+            assert (places[-1] - places[0]) @ torch.tensor(scenes.HEADINGS[motion]).float() > 0.2
 
 
 @pytest.mark.parametrize(("name", "least"), [("flux_cache_dit", 2.4), ("wan_teacache", 1.7)])

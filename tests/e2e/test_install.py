@@ -83,7 +83,7 @@ def test_the_readmes_command_never_replaces_an_old_torch(scripts, tmp_path):
     command = [scripts / "python", "-m", "pip", "install", "--dry-run", *README_FLAGS]
     result = subprocess.run(command, cwd=PACK_ROOT, capture_output=True, text=True)
     assert result.returncode != 0
-    assert "torch>=2.7.1" in result.stderr
+    assert "torch>=2.7.1" in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])

@@ -23,7 +23,7 @@ def our_nodes(server):
     return {
         name: node
         for name, node in server.client.object_info.items()
-        if node["category"] == "slipstream"
+        if node["category"] == "slipstream" and node["name"] == name
     }
 
 

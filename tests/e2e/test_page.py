@@ -74,13 +74,13 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
     }
     assert len(ours) >= 4
     for kind, node in ours.items():
-        comfy.load({"nodes": [], "links": [], "version": 0.4})
+        comfy.page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
         comfy.page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
         search = comfy.page.get_by_placeholder("Add a node")
         search.fill(node["display_name"])
         expect(comfy.page.get_by_role("option").first).to_contain_text(node["display_name"])
-        search.press("Enter")
-        comfy.page.wait_for_function("app.graph.nodes.length === 1")
+        comfy.page.get_by_role("option").filter(has_text=node["display_name"]).first.click()
+        comfy.page.wait_for_function("app.graph.nodes.length === 1", timeout=10_000)
         comfy.page.mouse.click(700, 400)  # puts down the node that follows the pointer
         assert [added["type"] for added in comfy.saved()["nodes"]] == [kind]
         page = server.client.request("GET", f"/extensions/slipstream/docs/{kind}.md")
@@ -144,7 +144,9 @@ def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
 def test_few_and_many_steps_in_both_themes(comfy, demo, steps, theme):
     set_theme = "(name) => app.extensionManager.setting.set('Comfy.ColorPalette', name)"
     comfy.page.evaluate(set_theme, theme)
-    comfy.load(demo("flux_teacache", steps))
+    workflow = demo("flux_teacache", steps)
+    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][-1] = 2
+    comfy.load(workflow)
     comfy.look_at(REPORT)
     assert_bars_agree(comfy.panel(REPORT), runs_of(comfy.queue())[0])
     assert comfy.panel(REPORT).evaluate(
@@ -195,7 +197,7 @@ def test_inside_a_subgraph(comfy, demo):
 
 
 def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
-    workflow = demo("flux_cache_dit", 4)
+    workflow = demo("flux_cache_dit", 3)
     for kind in (TIMING, REPORT):
         ui_node(workflow, kind)["mode"] = 4  # bypassed
     comfy.load(workflow)
@@ -203,7 +205,7 @@ def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
     comfy.queue()
     warning = comfy.panel("SlipstreamCacheDiT").locator(".slipstream-warning")
     expect(warning).to_be_visible()
-    expect(warning).to_contain_text("nothing was skipped, because all 4 steps are warm-up")
+    expect(warning).to_contain_text("nothing was skipped, because all 3 steps are warm-up")
     comfy.screenshot("nothing-skipped")
 
 

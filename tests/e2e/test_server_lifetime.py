@@ -12,7 +12,7 @@ import pytest
 from slipstream.harness.errors import HarnessError
 from slipstream.harness.host import Host
 from slipstream.harness.server import ServerOptions, running_server
-from support.graphs import WORKFLOWS
+from support.graphs import WORKFLOWS, ended
 
 
 @pytest.fixture
@@ -37,11 +37,6 @@ def sampling(pytestconfig, tmp_path):
             yield harness, psutil.Process(harness.pid).children(recursive=True)
         finally:
             harness.kill()
-
-
-def ended(processes):
-    _, alive = psutil.wait_procs(processes, timeout=5)
-    return processes and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM handlers")

@@ -3,6 +3,8 @@
 import json
 import os
 
+import psutil
+
 from slipstream.harness.host import PACK_ROOT
 
 WORKFLOWS = PACK_ROOT / "workflows"
@@ -53,3 +55,8 @@ def offline_comfy_cli(home):
     )
     places = {"HOME": home, "USERPROFILE": home, "COMFY_KNOWLEDGE_FILE": home / "knowledge"}
     return os.environ | dict.fromkeys(switches, "1") | {k: str(v) for k, v in places.items()}
+
+
+def ended(processes):
+    _, alive = psutil.wait_procs(processes, timeout=5)
+    return processes and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

@@ -17,11 +17,11 @@ def find_family(model: Any) -> Family | None:
     return next((family(network) for family in FAMILIES if family.matches(network)), None)
 
 
-def require_family(model: Any, cache_name: str) -> Family:
+def require_family(model: Any, node_name: str) -> Family:
     family = find_family(model)
     if family is None:
         raise ValueError(
-            f"{cache_name} does not support this model ({model_name(model)}). "
+            f"{node_name} does not support this model ({model_name(model)}). "
             f"It supports {SUPPORTED}. Remove or bypass the node."
         )
     return family

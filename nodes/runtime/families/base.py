@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ....cache_backends.coefficients import Signal
 from ....cache_backends.decision import Tokens
+
+if TYPE_CHECKING:
+    from .sharding import Sharding
 
 BlockKey = tuple[str, int]
 BlockArgs = dict[str, Any]
@@ -28,6 +31,7 @@ class Family(ABC):
 
     name: str
     default_signal: Signal
+    sharding: "type[Sharding]"
 
     def __init__(self, network: Any) -> None:
         self.network = network

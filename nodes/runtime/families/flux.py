@@ -8,6 +8,7 @@ from comfy.ldm.flux.model import Flux
 from ....cache_backends.coefficients import Signal
 from ....cache_backends.decision import Tokens
 from .base import BlockArgs, BlockKey, Family, ModelInputs
+from .sharding import FluxSharding
 
 DEV_SHAPE = (3072, 19, 38, 64)  # width, double blocks, single blocks, input channels
 
@@ -15,6 +16,7 @@ DEV_SHAPE = (3072, 19, 38, 64)  # width, double blocks, single blocks, input cha
 class FluxFamily(Family):
     name = "FLUX.1"
     default_signal = Signal.MODULATED_INPUT
+    sharding = FluxSharding
     _text_length = 0
 
     @staticmethod

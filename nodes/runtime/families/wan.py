@@ -8,6 +8,7 @@ from comfy.ldm.wan.model import VaceWanModel, WanModel, sinusoidal_embedding_1d
 
 from ....cache_backends.coefficients import Signal
 from .base import BlockArgs, BlockKey, Family, ModelInputs
+from .sharding import WanSharding
 
 SMALL, LARGE = (1536, 30), (5120, 40)  # width and depth of 1.3B and 14B
 LATENT_AREA_BETWEEN_480P_AND_720P = 10_000
@@ -17,6 +18,7 @@ NAMED_WAN_22 = re.compile(r"wan[\W_]*2[\W_]?2|(high|low)[\W_]?noise|a14b", re.IG
 class WanFamily(Family):
     name = "Wan"
     default_signal = Signal.TIME_PROJECTION
+    sharding = WanSharding
 
     @staticmethod
     def matches(network: Any) -> bool:

@@ -1,0 +1,62 @@
+"""NCCL ranks. On one card they share it; SLIPSTREAM_TEST_DEVICES names other devices."""
+
+import os
+
+import comfy.model_management
+import pytest
+import torch
+
+from slipstream.nodes.runtime.parallel.attention import attention_with_lse
+from slipstream.nodes.runtime.parallel.layout import has_nccl
+from support import patches
+from support.models import cache_dit, empty_latent, sample, teacache
+from support.parallel import alone, spread
+
+DEVICES = os.environ.get("SLIPSTREAM_TEST_DEVICES", "cuda:0,cuda:0")
+pytestmark = pytest.mark.skipif(
+    comfy.model_management.get_torch_device().type != "cuda" or not has_nccl(),
+    reason="needs a CUDA device and NCCL, and `pytest tests/gpu` run alone",
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_pool():
+    return spread("wan", DEVICES)
+
+
+def job(model):
+    return sample(model, 6, empty_latent(model, side=10, frames=3), cfg=2.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rings_kernel(dtype):
+    q, k, v = (
+        torch.randn(2, tokens, 3, 128, device="cuda", dtype=dtype) for tokens in (37, 41, 41)
+    )
+    out, lse = attention_with_lse(q, k, v)
+    scores = torch.einsum("bqhd,bkhd->bqhk", q.float(), k.float()) / 128**0.5
+    torch.testing.assert_close(lse.float(), scores.logsumexp(-1), rtol=0, atol=0.03)
+    torch.testing.assert_close(
+        out.float(),
+        torch.einsum("bqhk,bkhd->bqhd", scores.softmax(-1), v.float()),
+        rtol=0,
+        atol=0.03,
+    )
+
+
+@pytest.mark.parametrize("patch", [lambda model: model, patches.lora, teacache, cache_dit])
+@pytest.mark.parametrize(
+    "options", [{"layout": "ulysses"}, {"layout": "ring"}, {"cfg_parallel": True}]
+)
+@pytest.mark.parametrize("kind", ["flux_3_heads", "wan_3_heads"])
+def test_same_as_one_process(kind, options, patch):
+    assert job(patch(spread(kind, DEVICES, **options))).error(job(patch(alone(kind)))) < 0.02
+
+
+def test_unloading_frees_the_workers_vram():
+    model = spread("flux_3_heads", DEVICES)
+    job(model)
+    assert model.loaded_size() > 0
+    before = torch.cuda.mem_get_info()[0]
+    comfy.model_management.unload_all_models()
+    assert torch.cuda.mem_get_info()[0] > before

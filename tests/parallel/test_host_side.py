@@ -1,0 +1,151 @@
+"""Memory management, traffic, refusals and messages."""
+
+import gc
+
+import comfy.hooks
+import comfy.model_management
+import psutil
+import pytest
+import torch
+from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+from comfy_extras.nodes_torch_compile import TorchCompileModel
+
+from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo import architectures
+from slipstream.nodes.runtime.parallel.channel import LocalChannel
+from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+from support import parallel, patches
+from support.models import cache_dit, empty_latent, sample
+from support.parallel import alone, assert_close, model_file, spread, workers_of
+
+
+def test_auto_on_one_device_loads_plainly_and_says_so():
+    before = workers_of()
+    result = SequenceParallelLoader.execute(model_file("flux").name)
+    assert "Loaded plainly" in result.ui["slipstream_note"][0]
+    assert sample(result[0]).equals(sample(alone("flux")))
+    assert set(workers_of()) <= set(before)
+
+
+def test_workers_end_with_their_last_model():
+    before = set(workers_of())
+    model = spread("wan", "cpu,cpu,cpu")
+    started = set(workers_of()) - before
+    assert sample(model, 2).run["parallel"]["layout"] == "Ring 3"
+    del model
+    gc.collect()
+    assert len(started) == 3
+    assert psutil.wait_procs(started, 10)[1] == []
+
+
+def test_the_host_holds_no_weights_and_unloading_reaches_the_workers(two):
+    model = spread("flux")
+    assert all(weight.is_meta for weight in model.model.diffusion_model.parameters())
+    first = sample(patches.lora(model))
+    assert model.loaded_size() > 0.99 * model.model_size() > 0.99 * alone("flux").model_size() - 1
+    comfy.model_management.unload_all_models()
+    assert model.loaded_size() == 0
+    hidden = model_file("flux").rename(model_file("flux").with_suffix(".hidden"))
+    try:  # the workers have let go of the weights, so they need the file again
+        with pytest.raises(RuntimeError, match=r"rank . \(cpu\) failed: FileNotFound"):
+            sample(model)
+    finally:
+        hidden.rename(model_file("flux"))
+    assert sample(patches.lora(model)).equals(first)
+
+
+def test_the_workers_make_room_when_comfyui_asks(two):
+    model = spread("flux")
+    expected, size = sample(model), model.loaded_size()
+    (held,) = (h for h in comfy.model_management.current_loaded_models if h.model.is_clone(model))
+    assert not held.model_unload(size // 3)  # a part was enough
+    assert 0 < model.loaded_size() <= size - size // 3
+    assert sample(model).equals(expected)
+
+
+def test_what_does_not_change_is_sent_once(two, monkeypatch):
+    sizes, send = [], LocalChannel.send
+    monkeypatch.setattr(
+        LocalChannel, "send", lambda self, data: (sizes.append(len(data)), send(self, data))
+    )
+    model = spread("vace")
+    sample(model, 6, empty_latent(model, side=32), positive=random_text(1, 4096))
+    latent_bytes = empty_latent(model, side=32).nbytes
+    assert sum(size > 1.2 * latent_bytes for size in sizes) == 2  # one call, to two ranks
+    assert sum(size > latent_bytes for size in sizes) == 12
+
+
+def test_the_report_has_the_communication_and_warns_when_it_dominates(two):
+    run = sample(spread("wan", layout="ulysses"), latent=torch.zeros(1, 16, 1, 4, 4)).run
+    assert all(0 < step["communication_share"] <= 1 for step in run["steps"])
+    assert all(peak > 0 for peak in run["parallel"]["peak_memory_bytes"])
+    share, message = run["parallel"]["communication_share"], run["parallel"]["message"]
+    assert f"spent {share:.0%} of the time communicating" in message
+    assert ("Warning" in message) == (share > 0.5)
+
+
+def object_patch(model):
+    model = model.clone()
+    model.add_object_patch("diffusion_model.blocks.0.norm1", torch.nn.Identity())
+    return model
+
+
+def weight_patch_with_code(model):
+    model = model.clone()
+    model.add_patches(
+        {("diffusion_model.head.modulation", None, lambda w: w): (torch.ones(1, 2, 128),)}
+    )
+    return model
+
+
+def between_blocks(model):
+    model = model.clone()
+    model.set_model_patch(lambda args: args, "double_block")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("patch", "name"),
+    [
+        (patches.block_patch, "block patch block_patch.<locals>.scaled"),
+        (lambda m: SkipLayerGuidanceDiT.execute(m, 2.0, 0.0, 1.0, "1")[0], "SkipLayerGuidanceDiT"),
+        (between_blocks, "'double_block' patch"),
+        (patches.attention_override, "optimized_attention_override"),
+        (object_patch, "diffusion_model.blocks.0.norm1"),
+        (weight_patch_with_code, "weight patch that holds code"),
+        (lambda model: TorchCompileModel.execute(model, "inductor")[0], "TorchCompileModel"),
+        (lambda model: cache_dit(model, calibrator="dmd"), "dmd"),
+        (lambda model: model.get_key_patches(), "merging"),
+    ],
+)
+def test_what_cannot_reach_the_workers_is_refused_by_name(two, patch, name):
+    model = spread("wan")
+    with pytest.raises(ValueError, match=f"Sequence-Parallel Loader cannot work with .*{name}"):
+        sample(patch(model))
+    assert_close(sample(model), sample(alone("wan")))
+
+
+def test_a_hook_lora_is_refused(two):
+    weights = {"diffusion_model.head.head.diff": torch.ones(64, 128)}
+    hooks = comfy.hooks.create_hook_lora(weights, 1.0, 0.0)
+    model = spread("wan")
+    with pytest.raises(ValueError, match="hook LoRAs"):
+        sample(model, positive=random_text(1, hooks=hooks))
+    assert_close(sample(model), sample(alone("wan")))
+
+
+def test_a_wrapper_in_the_host_still_works(two):
+    assert_close(
+        sample(patches.unet_wrapper(spread("wan"))), sample(patches.unet_wrapper(alone("wan")))
+    )
+
+
+def test_an_unsupported_model_is_named(two, monkeypatch):
+    def camera():
+        network = architectures.wan(depth=1, in_dim=32, model_type="i2v")
+        network.control_adapter = torch.nn.ModuleDict({"conv": torch.nn.Conv2d(1536, 128, 2)})
+        return network
+
+    monkeypatch.setitem(parallel.KINDS, "camera", camera)
+    with pytest.raises(ValueError, match=r"does not support this model \(WAN21_Camera\)"):
+        spread("camera")

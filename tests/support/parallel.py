@@ -1,0 +1,55 @@
+"""The same random-weight file through core's loader and through ours."""
+
+import atexit
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import folder_paths
+import nodes
+import psutil
+import torch
+
+from slipstream.harness.demo import architectures
+from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+
+from .models import NETWORKS
+
+# 3 heads leave a remainder on 2 ranks and on 4; 1 head leaves ranks with none.
+KINDS = NETWORKS | {
+    "flux_3_heads": lambda: architectures.flux(384, 1, 2),
+    "wan_3_heads": lambda: architectures.wan(384, 2),
+    "wan_2_heads": lambda: architectures.wan(256, 3),
+}
+_folder = tempfile.TemporaryDirectory()
+atexit.register(_folder.cleanup)
+folder_paths.add_model_folder_path("diffusion_models", _folder.name)
+
+
+@cache
+def model_file(kind, seed=0):
+    torch.manual_seed(seed)
+    path = Path(_folder.name, f"{kind}_{seed}.safetensors")
+    architectures.save(KINDS[kind](), path)
+    return path
+
+
+def alone(kind, weight_dtype="default", seed=0):
+    return nodes.UNETLoader().load_unet(model_file(kind, seed).name, weight_dtype)[0]
+
+
+def spread(kind, devices="cpu,cpu", weight_dtype="default", seed=0, **options):
+    name = model_file(kind, seed).name
+    return SequenceParallelLoader.execute(name, weight_dtype, devices, **options)[0]
+
+
+def workers_of(pid=None):
+    """The live workers that this process started."""
+    children = psutil.Process(pid or os.getpid()).children()
+    alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if "start_worker.py" in " ".join(child.cmdline())]
+
+
+def assert_close(ours, expected, tolerance=1e-4):
+    torch.testing.assert_close(ours.latent, expected.latent, rtol=0, atol=tolerance)
