@@ -24,9 +24,10 @@ class Polynomial:
     family: str
     signal: Signal
     coefficients: tuple[float, ...]  # highest degree first
-    suggested_threshold: float
+    suggested_threshold: float | None
     warmup: int = 1
     computes_last_step: bool = True
+    fitted_on: tuple[float, float] | None = None  # the published ones do not say
 
     @cached_property
     def limit(self) -> float:
@@ -39,7 +40,8 @@ class Polynomial:
     def estimate(self, change: float) -> float | None:
         """The output's relative change for this change of the signal; None out of range."""
         value = float(np.polyval(self.coefficients, change))
-        return value if value >= 0 and change <= self.limit else None
+        lowest, highest = self.fitted_on or (0.0, self.limit)
+        return value if value >= 0 and lowest <= change <= highest else None
 
 
 def _flux(threshold: float, *coefficients: float) -> Polynomial:

@@ -16,6 +16,8 @@ class Reason(str, Enum):
 
     BELOW_THRESHOLD = "below_threshold"
     SCHEDULED_REUSE = "scheduled_reuse"
+    FORECAST = "forecast"
+    BUDGET = "budget"
     OTHER_CACHE = "other_cache"
     ABOVE_THRESHOLD = "above_threshold"
     NO_CACHE = "no_cache"
@@ -37,10 +39,17 @@ class Decision:
     reason: Reason
     distance: float | None = None
     threshold: float | None = None
+    # From self-calibration: how far the signal and the residual moved between two computed steps.
+    calibration_point: tuple[float, float] | None = None
 
     @property
     def reuse(self) -> bool:
-        return self.reason in (Reason.BELOW_THRESHOLD, Reason.SCHEDULED_REUSE, Reason.OTHER_CACHE)
+        return self.reason in (
+            Reason.BELOW_THRESHOLD,
+            Reason.SCHEDULED_REUSE,
+            Reason.FORECAST,
+            Reason.OTHER_CACHE,
+        )
 
 
 class Tokens(NamedTuple):

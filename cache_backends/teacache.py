@@ -25,6 +25,7 @@ class TeaCacheConfig:
     end_percent: float = 1.0
     cache_device: str = "default"
     max_consecutive_skips: int = 3
+    calibration: Polynomial | None = None  # the user's own, in place of model_type
 
     def __post_init__(self) -> None:
         if not self.rel_l1_thresh >= 0:
@@ -51,10 +52,13 @@ class SelfCalibration:
             self.unread_sums = l1_sums(sketch, self._sketch)
         self._sketch = sketch
 
-    def refit(self, output_change: float) -> None:
-        if self._travelled > 0:
-            self._slope = output_change / self._travelled
-        self._travelled, self.unread_sums = 0.0, None
+    def refit(self, output_change: float) -> tuple[float, float] | None:
+        """Returns the point that the line now goes through, if it is a new one."""
+        travelled, self._travelled, self.unread_sums = self._travelled, 0.0, None
+        if not (travelled > 0 and math.isfinite(travelled + output_change)):
+            return None
+        self._slope = output_change / travelled
+        return travelled, output_change
 
     def estimate(self, change: float) -> float | None:
         self._travelled += change
@@ -72,12 +76,14 @@ class TeaCache:
         self._skips = 0
 
     def decide(self, probe: torch.Tensor, step: int, reduce: Reduce | None = None) -> Decision:
-        change = self._signal_change(probe, reduce)
+        change, point = self._signal_change(probe, reduce)
         estimate = None if change is None else self._fit.estimate(change)
         total = None if estimate is None else self._accumulated + estimate
         if total is not None and not math.isfinite(total):
             total = None
-        decision = Decision(self._reason(step, change, total), total, self._config.rel_l1_thresh)
+        decision = Decision(
+            self._reason(step, change, total), total, self._config.rel_l1_thresh, point
+        )
         if decision.reuse and total is not None:
             self._accumulated, self._skips = total, self._skips + 1
         else:
@@ -85,17 +91,18 @@ class TeaCache:
             self._accumulated, self._skips, self._residual = 0.0, 0, None
         return decision
 
-    def _signal_change(self, signal: torch.Tensor, reduce: Reduce | None) -> float | None:
+    def _signal_change(
+        self, signal: torch.Tensor, reduce: Reduce | None
+    ) -> tuple[float | None, tuple[float, float] | None]:
         previous = self._signal
         self._signal = signal.to(storage_device(self._config.cache_device, signal))
         if previous is None:
-            return None
+            return None, None
         sums = l1_sums(signal, previous.to(signal.device))
         if isinstance(self._fit, SelfCalibration) and self._fit.unread_sums is not None:
             change, output_change = _ratios(reduce, sums, self._fit.unread_sums)
-            self._fit.refit(output_change)
-            return change
-        return _ratios(reduce, sums)[0]
+            return change, self._fit.refit(output_change)
+        return _ratios(reduce, sums)[0], None
 
     def _reason(self, step: int, change: float | None, total: float | None) -> Reason:
         config = self._config

@@ -6,10 +6,18 @@ import json
 import signal
 import sys
 
-from .commands import benchmark, compare, demo, link, run
+from .commands import benchmark, calibrate, compare, demo, link, run, tune
 from .errors import HarnessError
 
-COMMANDS = {"run": run, "compare": compare, "demo": demo, "link": link, "benchmark": benchmark}
+COMMANDS = {
+    "run": run,
+    "compare": compare,
+    "tune": tune,
+    "calibrate": calibrate,
+    "demo": demo,
+    "link": link,
+    "benchmark": benchmark,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

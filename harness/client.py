@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import requests
 import websocket
 
-from .errors import HarnessError, ServerGone
+from .errors import HarnessError, ServerGone, WorkflowFailed
 from .messages import describe_failure, describe_rejection
 
 Prompt = dict[str, dict[str, Any]]
@@ -144,7 +144,7 @@ class Client:
             answer = {"error": {"message": f"HTTP {response.status_code}: {response.text[:200]}"}}
         # ComfyUI accepts a prompt in which only some outputs are valid, and drops the others.
         if not response.ok or answer.get("node_errors"):
-            raise HarnessError(describe_rejection(answer, prompt))
+            raise WorkflowFailed(describe_rejection(answer, prompt))
 
     def _follow(
         self,
@@ -160,7 +160,8 @@ class Client:
             if event is None or event.data.get("prompt_id") != prompt_id:
                 continue
             if event.kind in ("execution_error", "execution_interrupted"):
-                raise HarnessError(describe_failure(event.data, prompt))
+                failure = WorkflowFailed if event.kind == "execution_error" else HarnessError
+                raise failure(describe_failure(event.data, prompt))
             events.append(event)
             if listener is not None:
                 listener(event.kind, event.data)

@@ -9,7 +9,13 @@ from .client import Prompt
 from .errors import HarnessError
 from .messages import node_label
 
-CACHE_NODES = ("SlipstreamTeaCache", "SlipstreamCacheDiT", "TeaCache", "ApplyFBCacheOnModel")
+CACHE_NODES = (
+    "SlipstreamTeaCache",
+    "SlipstreamCacheDiT",
+    "SlipstreamAutoCache",
+    "TeaCache",
+    "ApplyFBCacheOnModel",
+)
 
 
 def is_link(value: Any) -> bool:

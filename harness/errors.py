@@ -4,3 +4,7 @@ class HarnessError(Exception):
 
 class ServerGone(HarnessError):
     """The server cannot be reached, or went away."""
+
+
+class WorkflowFailed(HarnessError):
+    """ComfyUI rejected the workflow, or a node in it raised."""

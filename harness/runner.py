@@ -26,11 +26,17 @@ def run_prompt(
     folder: Path,
     timeout: float = DEFAULT_TIMEOUT,
     listener: Listener | None = None,
+    every_node: bool = True,
 ) -> dict[str, Any]:
-    """Runs every node of `prompt`, saves its files and run.json in `folder`, and returns that."""
+    """Runs `prompt`, saves its files and run.json in `folder`, and returns that.
+
+    Without `every_node`, ComfyUI may reuse earlier results, such as loaded models.
+    """
     check_unused(folder)
     check_installed(prompt, client.object_info)
-    execution = client.execute(salted(prompt, uuid.uuid4().hex), timeout, listener)
+    execution = client.execute(
+        salted(prompt, uuid.uuid4().hex) if every_node else prompt, timeout, listener
+    )
     folder.mkdir(parents=True, exist_ok=True)
     result = {
         "format": FORMAT,
@@ -44,7 +50,10 @@ def run_prompt(
         "prompt": prompt,
     }
     text = json.dumps(result, indent=1, ensure_ascii=False)
-    (folder / RESULT_FILE).write_text(text, encoding="utf-8")
+    # Whole or not at all: a sweep takes this file as the sign of a finished trial.
+    partial = folder / f"{RESULT_FILE}.partial"
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(folder / RESULT_FILE)
     return result
 
 

@@ -1,5 +1,6 @@
 from comfy_api.latest import ComfyExtension, io
 
+from .auto_cache import ApplyAutoCache
 from .cache_dit import ApplyCacheDiT
 from .replacements import register_replacements
 from .sequence_parallel_loader import SequenceParallelLoader
@@ -13,4 +14,11 @@ class SlipstreamExtension(ComfyExtension):
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ApplyTeaCache, ApplyCacheDiT, StepTiming, TimingReport, SequenceParallelLoader]
+        return [
+            ApplyTeaCache,
+            ApplyCacheDiT,
+            StepTiming,
+            TimingReport,
+            SequenceParallelLoader,
+            ApplyAutoCache,
+        ]

@@ -1,3 +1,4 @@
+import hashlib
 from typing import Any
 
 from comfy_api.latest import io
@@ -5,6 +6,7 @@ from comfy_api.latest import io
 from ..cache_backends.coefficients import POLYNOMIALS, UNSUPPORTED_NAMES
 from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
 from .inputs import CATEGORY, cache_device, window
+from .runtime import calibrations
 from .runtime.plan import with_cache
 
 
@@ -47,10 +49,26 @@ class ApplyTeaCache(io.ComfyNode):
                     advanced=True,
                     tooltip="Compute after this many skips in a row. -1 is no limit.",
                 ),
+                io.Combo.Input(
+                    "calibration",
+                    options=calibrations.available(),
+                    default=calibrations.NONE,
+                    optional=True,
+                    advanced=True,
+                    tooltip="A polynomial that `slipstream calibrate` fitted for your model, from "
+                    "the models/slipstream folder. It takes the place of model_type.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The model, with the cache on.")],
         )
 
     @classmethod
-    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(with_cache(model, TeaCacheConfig(**settings)))
+    def fingerprint_inputs(cls, calibration: str = calibrations.NONE, **_: Any) -> str:
+        return hashlib.sha256(calibrations.content(calibration)).hexdigest()
+
+    @classmethod
+    def execute(
+        cls, model: Any, calibration: str = calibrations.NONE, **settings: Any
+    ) -> io.NodeOutput:
+        config = TeaCacheConfig(**settings, calibration=calibrations.read(calibration))
+        return io.NodeOutput(with_cache(model, config))

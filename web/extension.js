@@ -10,6 +10,7 @@ const SHOWS = {
   SlipstreamTimingReport: "chart",
   SlipstreamTeaCache: "cache",
   SlipstreamCacheDiT: "cache",
+  SlipstreamAutoCache: "cache",
   SlipstreamSequenceParallelLoader: "parallel",
 };
 const panels = new WeakMap();

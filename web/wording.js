@@ -5,8 +5,9 @@ export const STATES = { computed: "computed", partial: "partly reused", reused: 
 const REASONS = {
   scheduled_reuse: "by the SCM mask",
   scheduled_compute: "by the SCM mask",
+  forecast: "as a forecast",
   other_cache: "by another cache",
-  disabled: "threshold 0",
+  disabled: "cache off",
   warmup: "warm-up",
   no_history: "nothing to reuse yet",
   last_step: "last step",
@@ -28,7 +29,9 @@ export function duration(ms) {
 
 function describeCall(call) {
   const parts = [REASONS[call.reason]];
-  if (call.distance != null) {
+  if (call.distance != null && call.threshold == null) {
+    parts.push(`its forecast missed by ${short(100 * call.distance)}%`);
+  } else if (call.distance != null) {
     const sign = call.distance < call.threshold ? "<" : "≥";
     parts.push(`distance ${short(call.distance)} ${sign} threshold ${call.threshold}`);
   }

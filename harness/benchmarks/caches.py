@@ -8,6 +8,7 @@ import comfy.model_management
 import torch
 
 from ...cache_backends.cache_dit import CacheDiTConfig
+from ...cache_backends.forecast import AutoCacheConfig
 from ...cache_backends.teacache import TeaCacheConfig
 from ...nodes.runtime import journal
 from ...nodes.runtime.clock import clock_for
@@ -19,7 +20,8 @@ from .sampling import job, loaded
 from .stopwatch import Job, speedups
 
 STEPS = 12
-LEAST_EFFICIENCY = 0.92
+AUTO_2 = "Auto Cache, 2"
+LEAST_EFFICIENCY, LEAST_FOR_AUTO = 0.92, 0.95
 MOST_OVERHEAD = {"timing": 0.01, "TeaCache, never hits": 0.02, "Cache-DiT, never hits": 0.02}
 
 
@@ -30,6 +32,7 @@ def _variants(model: Any) -> dict[str, Any]:
         "timing": with_timing(model),
         "TeaCache, never hits": with_cache(model, TeaCacheConfig(rel_l1_thresh=1e-9)),
         "Cache-DiT, never hits": with_cache(model, CacheDiTConfig(rdt=1e-9, warmup=1)),
+        AUTO_2: with_cache(model, AutoCacheConfig(2)),
         "TeaCache": with_cache(model, TeaCacheConfig(rel_l1_thresh=10)),
         "Cache-DiT": with_cache(model, CacheDiTConfig(rdt=0.99, warmup=2)),
         "Cache-DiT, TaylorSeer": with_cache(
@@ -46,8 +49,9 @@ def _row(name: str, speedup: float, run: dict[str, Any]) -> list[str]:
         met = ratio == 1 and overhead <= MOST_OVERHEAD[name]
     else:
         measured = f"{speedup:.2f}x, {speedup / ratio:.1%} of {ratio:.2f}x"
-        target = f"at least {LEAST_EFFICIENCY:.0%}"
-        met = ratio > 1 and speedup / ratio >= LEAST_EFFICIENCY
+        least = LEAST_FOR_AUTO if name == AUTO_2 else LEAST_EFFICIENCY
+        target = f"at least {least:.0%}"
+        met = ratio > 1 and speedup / ratio >= least
     blocks = f"{run['blocks_run']} of {run['blocks_total']}"
     return [name, blocks, measured, target, "yes" if met else "NO"]
 

@@ -21,8 +21,8 @@ from ..tables import markdown_table
 from .sampling import job
 from .stopwatch import speedups
 
-STEPS, DEPTH = 12, 8
-LONG = 3072
+STEPS, DEPTH = 9, 6
+LONG = 6144
 TARGETS = {"plain": 1.6, "Cache-DiT": 3.2}
 
 
@@ -49,7 +49,7 @@ def run_benchmark(rounds: int, width: int | None, device_list: str) -> bool:
         )
         cached = with_cache(cached, CacheDiTConfig(rdt=0.99, warmup=1))
         rows = []
-        for tokens in (16, 64, 256, 1024, LONG):
+        for tokens in (256, 512, 1024, 3072, LONG):
             say(f"Measuring {tokens} tokens")
             models = {"plain": plain, **({"Cache-DiT": cached} if tokens == LONG else {})}
             rows += _rows(alone, models, tokens, rounds)

@@ -47,7 +47,9 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
     add("--python", type=Path, metavar="EXE", help="the Python that runs that ComfyUI")
 
 
-def add_workflow_flags(parser: argparse.ArgumentParser) -> None:
+def add_workflow_flags(
+    parser: argparse.ArgumentParser, output: str = "default: a new folder in slipstream-output"
+) -> None:
     add = parser.add_argument
     add("workflow", type=Path, help="JSON in UI or API format, or a PNG that ComfyUI saved")
     add(
@@ -57,7 +59,7 @@ def add_workflow_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NODE.INPUT=VALUE",
         help="override an input; NODE is an id, a title or a class",
     )
-    add("--output", type=Path, metavar="DIR", help="default: a new folder in slipstream-output")
+    add("--output", type=Path, metavar="DIR", help=output)
     add(
         "--timeout",
         type=seconds,

@@ -4,7 +4,6 @@ from collections import Counter
 
 from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.decision import Reason
-from .spans import BlockCacheConfig
 from .timeline import Call
 
 # In the order in which they are worth mentioning.
@@ -38,16 +37,18 @@ _CAUSES = {
 }
 
 
-def outcome(config: BlockCacheConfig, calls: list[Call], steps: int) -> str:
+def outcome(config: object, calls: list[Call], steps: int, held_back: str) -> str:
     reused = sum(call.decision.reuse for call in calls)
     if not reused:
-        return f"nothing was skipped, because {_cause(config, calls, steps)}."
+        return f"nothing was skipped, because {held_back or _cause(config, calls, steps)}."
     ran = sum(call.blocks_run or 0 for call in calls)
     total = sum(call.blocks_total or 0 for call in calls)
-    return f"reused {reused} of {len(calls)} model calls and ran {ran} of {total} blocks."
+    blocks = f" and ran {ran} of {total} blocks" if total else ""
+    warning = f" Warning: it held back, because {held_back}." if held_back else ""
+    return f"reused {reused} of {len(calls)} model calls{blocks}.{warning}"
 
 
-def _cause(config: BlockCacheConfig, calls: list[Call], steps: int) -> str:
+def _cause(config: object, calls: list[Call], steps: int) -> str:
     if not calls:
         return "the sampler never called the model"
     is_dit = isinstance(config, CacheDiTConfig)

@@ -7,12 +7,13 @@ from typing import Any
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP
 
+from ...cache_backends.forecast import AutoCacheConfig
 from . import core_caches, journal
 from .events import Audience
 from .families import require_family
 from .parallel.refusals import refuse
-from .run import Run
-from .spans import BlockCacheConfig, check_fits
+from .run import CacheConfig, Run
+from .spans import check_fits
 from .summary import summarise
 
 KEY = "slipstream"
@@ -20,15 +21,16 @@ KEY = "slipstream"
 
 @dataclass(frozen=True)
 class Plan:
-    cache: BlockCacheConfig | None = None
+    cache: CacheConfig | None = None
     replaced: str | None = None
     cache_node: str | None = None
     timing_node: str | None = None
     loader_node: str | None = None
 
 
-def with_cache(patcher: Any, config: BlockCacheConfig) -> Any:
-    check_fits(config, require_family(patcher.model, config.name))
+def with_cache(patcher: Any, config: CacheConfig) -> Any:
+    if not isinstance(config, AutoCacheConfig):
+        check_fits(config, require_family(patcher.model, config.name))
     if hasattr(patcher.model, "remote") and getattr(config, "calibrator", None) == "dmd":
         refuse("the dmd calibrator, which would fit each shard apart", "Use taylorseer or foca")
     earlier = _plan_of(patcher).cache
@@ -73,7 +75,8 @@ def _sample(
     if len(sigmas) < 2:
         return executor(guider, sigmas, extra_args, callback, noise, *args, **kwargs)
     audience = Audience(plan.cache_node, plan.timing_node, plan.loader_node)
-    run = Run(plan.cache, guider.model_patcher, executor.class_obj, sigmas, audience)
+    mask = args[1] if len(args) > 1 else kwargs.get("denoise_mask")
+    run = Run(plan.cache, guider, executor.class_obj, sigmas, audience, mask)
     extra_args = {**extra_args, "model_options": _wrapped(extra_args["model_options"], run)}
     original_options = guider.model_options
     guider.model_options = _wrapped(original_options, run)

@@ -2,14 +2,17 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...cache_backends.decision import Decision, Reason
+from ...cache_backends.forecast import AutoCacheConfig
 from . import core_caches
 from .blocks import BlockPass, Verdict
+from .budget import Budget
 from .clock import clock_for
 from .events import Audience
 from .families import find_family
@@ -20,21 +23,28 @@ from .spans import BlockCacheConfig, Place, Spans, block_pass
 from .streams import Streams, conditioning_label
 from .timeline import Call, Evaluation, Timeline
 
+CacheConfig = BlockCacheConfig | AutoCacheConfig
+
 
 class Run:
     def __init__(
         self,
-        cache: BlockCacheConfig | None,
-        patcher: Any,
+        cache: CacheConfig | None,
+        guider: Any,
         sampler: Any,
         sigmas: torch.Tensor,
         audience: Audience,
+        mask: torch.Tensor | None,
     ) -> None:
+        patcher = guider.model_patcher
         model_sampling = patcher.get_model_object("model_sampling")
         self.schedule = Schedule(sampler, sigmas, float(model_sampling.sigma_max))
         self.core_cache = core_caches.name_in(patcher.model_options)
-        self.spans = None
-        if cache is not None and not self.core_cache:
+        self.spans, self.budget = None, None
+        cache = None if self.core_cache else cache
+        if isinstance(cache, AutoCacheConfig):
+            self.budget = Budget(cache, self.schedule, sampler, guider, mask)
+        elif cache is not None:
             self.spans = Spans(cache, self.schedule.sigmas, model_sampling.percent_to_sigma)
         self.file_name = _file_name(patcher)
         self.timeline = Timeline(self.schedule, clock_for(patcher.load_device))
@@ -63,14 +73,20 @@ class Run:
         self._streams.next_evaluation()
         if self.spans is not None:
             self._step = self.schedule.step_of(evaluation.sigma, self.timeline.callbacks)
+
+        def evaluate(latent: torch.Tensor) -> Any:
+            return executor(latent, sigma, *args, **kwargs)
+
         try:
-            denoised = executor(x, sigma, *args, **kwargs)
+            if self.budget is None:
+                denoised, decision = evaluate(x), Decision(Reason.OTHER_CACHE)
+            else:
+                denoised, decision = self.budget.predict(x, evaluation.sigma, evaluate)
+                evaluation.calls = [replace(call, decision=decision) for call in evaluation.calls]
         finally:
             self._evaluation = None
-        if self.core_cache and not evaluation.calls:
-            evaluation.calls += [
-                call.spared(Decision(Reason.OTHER_CACHE)) for call in self._last_calls
-            ]
+        if not evaluation.calls and (self.core_cache or self.budget):
+            evaluation.calls = [call.spared(decision) for call in self._last_calls]
         self._last_calls = evaluation.calls
         return denoised
 
@@ -138,6 +154,8 @@ class Run:
         """Frees the tensors now: a traceback would otherwise keep them alive."""
         if self.spans is not None:
             self.spans.keep_only(frozenset())
+        if self.budget is not None:
+            self.budget.release()
 
 
 def _file_name(patcher: Any) -> str:

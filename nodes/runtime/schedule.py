@@ -19,14 +19,14 @@ class Schedule:
         self.steps = len(self.sigmas) - 1
         self.is_whole = self.sigmas[0] >= 0.99 * sigma_max and self.sigmas[-1] == 0
         self.calls_back_each_step = self.sampler not in OFF_SCHEDULE
-        self._is_core = str(getattr(function, "__module__", "")).startswith("comfy.")
+        self.is_core = str(getattr(function, "__module__", "")).startswith("comfy.")
         options = getattr(sampler, "extra_options", {})
         named = NOISE_INJECTING.search(self.sampler) is not None
         self.injects_noise = options.get("eta", int(named)) > 0 or options.get("s_churn", 0) > 0
 
     def step_of(self, sigma: torch.Tensor, callbacks: int) -> int:
         """The first step that starts at or below `sigma`."""
-        if self._is_core and self.calls_back_each_step:
+        if self.is_core and self.calls_back_each_step:
             step = callbacks  # the same number, without waiting for the device
         else:
             value = float(sigma) * 1.0001

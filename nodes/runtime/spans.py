@@ -26,6 +26,11 @@ def check_fits(config: BlockCacheConfig, family: Family) -> None:
                 f"to skip. Keep their sum under {depth}."
             )
         library()
+    elif config.calibration is not None:
+        if config.calibration.family != family.name:
+            raise ValueError(
+                f"The calibration is for {config.calibration.family}, not for {family.name}."
+            )
     elif config.model_type not in (AUTO, SELF_CALIBRATING):
         polynomial = POLYNOMIALS.get(config.model_type)
         if polynomial is None or polynomial.family != family.name:
@@ -56,7 +61,7 @@ class Spans:
         percent_to_sigma: Callable[[float], float],
     ) -> None:
         self.notes: dict[str, None] = {}  # an ordered set
-        self.polynomials: dict[str, None] = {}
+        self.polynomials: dict[str, str] = {}  # each one's signal
         self._config = config
         self._steps = len(sigmas) - 1
         self._caches: dict[int, TeaCache | CacheDiT] = {}
@@ -96,6 +101,9 @@ class Spans:
     def _polynomial(
         self, config: TeaCacheConfig, family: Family, inputs: ModelInputs
     ) -> Polynomial | None:
+        if config.calibration is not None:
+            self.polynomials["your calibration"] = config.calibration.signal.value
+            return config.calibration
         if config.model_type == AUTO:
             name = family.published_polynomial(inputs) or SELF_CALIBRATING
             if name == SELF_CALIBRATING:
@@ -104,10 +112,10 @@ class Spans:
             name = family.corrected_polynomial(config.model_type, inputs)
             if name != config.model_type:
                 self.notes[f"These inputs need {name}, which replaced {config.model_type}."] = None
-        self.polynomials[name] = None
         polynomial = POLYNOMIALS.get(name)
-        if polynomial and config.rel_l1_thresh > 1.5 * polynomial.suggested_threshold:
-            suggested = polynomial.suggested_threshold
+        self.polynomials[name] = (polynomial.signal if polynomial else family.default_signal).value
+        suggested = polynomial.suggested_threshold if polynomial else None
+        if suggested and config.rel_l1_thresh > 1.5 * suggested:
             self.notes[f"The threshold suggested for {name} is only {suggested}."] = None
         return polynomial
 

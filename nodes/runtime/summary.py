@@ -4,15 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 from .diagnosis import outcome
-from .families import model_name
-from .run import Run
-from .spans import BlockCacheConfig
+from .families import find_family, model_name
+from .run import CacheConfig, Run
 from .timeline import communication_share
 
 
 def summarise(
     run: Run,
-    cache: BlockCacheConfig | None,
+    cache: CacheConfig | None,
     replaced: str | None,
     guider: Any,
     seed: int | None,
@@ -20,9 +19,14 @@ def summarise(
 ) -> dict[str, Any]:
     timeline, clock = run.timeline, run.timeline.clock
     steps, calls = timeline.steps(), timeline.calls()
+    family = find_family(guider.model_patcher.model)
     counted = bool(calls) and all(call.blocks_run is not None for call in calls)
     return {
-        "model": {"type": model_name(guider.model_patcher.model), "file": run.file_name or None},
+        "model": {
+            "type": model_name(guider.model_patcher.model),
+            "family": family and family.name,
+            "file": run.file_name or None,
+        },
         "device": {"id": str(clock.device), "name": clock.device_name(), "clock": clock.kind},
         "settings": {
             "sampler": run.schedule.sampler,
@@ -47,24 +51,27 @@ def summarise(
     }
 
 
-def _cache_summary(run: Run, cache: BlockCacheConfig, replaced: str | None) -> dict[str, Any]:
+def _cache_summary(run: Run, cache: CacheConfig, replaced: str | None) -> dict[str, Any]:
     notes = list(run.spans.notes) if run.spans else []
     polynomial = ", ".join(run.spans.polynomials) if run.spans else ""
     if replaced:
         notes.append(f"It replaced the {replaced} that an earlier node put on this model.")
-    if run.schedule.injects_noise:
+    if run.schedule.injects_noise and any(call.decision.reuse for call in run.timeline.calls()):
         notes.append(
             f"Warning: {run.schedule.sampler} adds fresh noise at every step, which a reused "
             "step cannot see. Expect lower fidelity, or use a sampler such as euler."
         )
     title = f"{cache.name} ({polynomial})" if polynomial else cache.name
-    result = outcome(cache, run.timeline.calls(), run.schedule.steps)
+    result = outcome(
+        cache, run.timeline.calls(), run.schedule.steps, run.budget.held_back if run.budget else ""
+    )
     if run.core_cache:
         result = f"Warning: it is off, because a later node put {run.core_cache} on this model."
     return {
         "name": cache.name,
         "settings": asdict(cache),
         "polynomial": polynomial or None,
+        "signal": next(iter(run.spans.polynomials.values()), None) if run.spans else None,
         "message": " ".join([f"{title}: {result}", *notes]),
     }
 

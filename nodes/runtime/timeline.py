@@ -40,6 +40,7 @@ class Call:
             "reason": self.decision.reason.value,
             "distance": self.decision.distance,
             "threshold": self.decision.threshold,
+            "calibration_point": self.decision.calibration_point,
             "blocks_run": self.blocks_run,
             "blocks_total": self.blocks_total,
         }

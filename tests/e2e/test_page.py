@@ -75,12 +75,14 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
     assert len(ours) >= 4
     for kind, node in ours.items():
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+        comfy.page.wait_for_timeout(500)
         comfy.page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
         search = comfy.page.get_by_placeholder("Add a node")
         search.fill(node["display_name"])
         expect(comfy.page.get_by_role("option").first).to_contain_text(node["display_name"])
         comfy.page.get_by_role("option").filter(has_text=node["display_name"]).first.click()
-        comfy.page.wait_for_function("app.graph.nodes.length === 1", timeout=10_000)
+        expect(search).to_have_count(0)
+        comfy.page.mouse.move(690, 390)
         comfy.page.mouse.click(700, 400)  # puts down the node that follows the pointer
         assert [added["type"] for added in comfy.saved()["nodes"]] == [kind]
         page = server.client.request("GET", f"/extensions/slipstream/docs/{kind}.md")

@@ -37,7 +37,7 @@ def queue_old(server, example):
 )
 def test_every_layout_of_teacache(queue_old, inputs, expected):
     run = queue_old("TeaCache", **TEACACHE, **inputs)
-    assert tuple(run["cache"]["settings"].values()) == ("flux", 0.6, *expected)
+    assert tuple(run["cache"]["settings"].values()) == ("flux", 0.6, *expected, None)
     assert run["calls_reused"] > 0
 
 

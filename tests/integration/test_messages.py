@@ -12,7 +12,7 @@ from comfy.patcher_extension import WrappersMP
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.nodes.cache_dit import ApplyCacheDiT
 from support import patches
-from support.models import DEPTH, cache_dit, sample, shared_model, teacache, timed
+from support.models import DEPTH, auto_cache, cache_dit, sample, shared_model, teacache, timed
 
 
 def explanation(caplog, model, steps=6, **job):
@@ -125,6 +125,12 @@ def unet():
 def test_a_unet_is_refused_by_name(cached, unet):
     with pytest.raises(ValueError, match=r"does not support this model \(SD15\)"):
         cached(unet)
+
+
+def test_auto_cache_works_on_a_unet(unet):
+    result, expected = sample(auto_cache(unet), 20, cfg=3), sample(unet, 20, cfg=3)
+    assert "reused 10 of 20 model calls." in result.message
+    assert result.error(expected) < 1e-3
 
 
 def test_a_unet_can_be_timed(unet):

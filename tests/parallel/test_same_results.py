@@ -11,7 +11,7 @@ from diffusers.models import attention_dispatch
 
 from slipstream.harness.benchmarks.sampling import random_text
 from support import patches
-from support.models import cache_dit, empty_latent, sample, teacache
+from support.models import auto_cache, cache_dit, empty_latent, sample, teacache
 from support.parallel import alone, assert_close, spread, workers_of
 
 pytestmark = pytest.mark.usefixtures("two")
@@ -191,6 +191,16 @@ def test_caches_decide_as_in_one_process(cache, variant, options):
         assert (a["distance"] or 0) == pytest.approx(b["distance"] or 0, rel=1e-3)
     assert ours.message == expected.message
     assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("cfg_parallel", [False, True])
+def test_auto_cache(cfg_parallel):
+    ours, expected = (
+        job(auto_cache(m), steps=12)
+        for m in (spread("wan", cfg_parallel=cfg_parallel), alone("wan"))
+    )
+    assert ours.reused_steps == expected.reused_steps != []
+    assert_close(ours, expected, 1e-3)
 
 
 def test_both_experts_share_one_pool():

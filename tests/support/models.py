@@ -8,6 +8,7 @@ import torch
 
 from slipstream.harness.benchmarks import sampling
 from slipstream.harness.demo import architectures
+from slipstream.nodes.auto_cache import ApplyAutoCache
 from slipstream.nodes.cache_dit import ApplyCacheDiT
 from slipstream.nodes.runtime import journal
 from slipstream.nodes.step_timing import StepTiming
@@ -101,3 +102,7 @@ def sample(model, steps=6, latent=None, **options):
     runs = journal.current_runs()
     assert result.isfinite().all()
     return Sampled(result, len(ran), runs[-1] if runs else None)
+
+
+def auto_cache(model, speedup=2.0):
+    return ApplyAutoCache.execute(model, speedup)[0]

@@ -89,6 +89,28 @@ class DemoVAELoader(io.ComfyNode):
         return io.NodeOutput(Autoencoder(family))
 
 
+class DemoInputCopy(io.ComfyNode):
+    """In fp32, as the demo runs, EasyCache overwrites its input. A fair sweep gives it a copy."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            "DemoInputCopy",
+            category="demo",
+            inputs=[io.Model.Input("model")],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any) -> io.NodeOutput:
+        def on_a_copy(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            return executor(x.clone(), *args, **kwargs)
+
+        model = model.clone()
+        model.add_wrapper_with_key("diffusion_model", "input_copy", on_a_copy)
+        return io.NodeOutput(model)
+
+
 class StandInExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [DemoCLIPLoader, DemoCLIPVisionLoader, DemoLoadImage, DemoVAELoader]
+        return [DemoCLIPLoader, DemoCLIPVisionLoader, DemoLoadImage, DemoInputCopy, DemoVAELoader]

@@ -22,7 +22,7 @@ def require_family(model: Any, node_name: str) -> Family:
     if family is None:
         raise ValueError(
             f"{node_name} does not support this model ({model_name(model)}). "
-            f"It supports {SUPPORTED}. Remove or bypass the node."
+            f"It supports {SUPPORTED}. Apply Auto Cache works on any model."
         )
     return family
 

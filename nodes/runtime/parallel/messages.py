@@ -33,4 +33,4 @@ class Answer:
     communication_ms: float
     peak_memory: int
     notes: dict[str, None] = field(default_factory=dict)
-    polynomials: dict[str, None] = field(default_factory=dict)
+    polynomials: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,68 @@
+"""What a sweep's scores say."""
+
+import numpy as np
+
+from ..tables import markdown_table
+from .sweep import Score
+from .variants import AUTO, METHODS, MULTISTEP
+
+
+def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The (speed, fidelity) points that no other beats at both, slowest first."""
+    kept: list[tuple[float, float]] = []
+    for point in sorted(points, reverse=True):
+        if not kept or point[1] > kept[-1][1]:
+            kept.append(point)
+    return kept[::-1]
+
+
+def psnr_at(scores: list[Score], method: str, work_ratio: float) -> float | None:
+    """Interpolated along the method's best settings; None where it cannot save that much."""
+    points = frontier(
+        [(s.work_ratio, s.psnr) for s in scores if s.variant.method == method and s.work_ratio > 1]
+    )
+    if not points or work_ratio > points[-1][0] + 1e-9:
+        return None
+    ratios, values = zip(*points, strict=True)
+    return float(np.interp(np.log(work_ratio), np.log(ratios), values))
+
+
+def margins_table(scores: list[Score]) -> str:
+    """Auto Cache against its best rival with the same sampler, at the same work."""
+    rows = []
+    for auto in (score for score in scores if score.variant.method == AUTO):
+        at = {
+            method: psnr_at(scores, method, auto.work_ratio) for method in METHODS if method != AUTO
+        }
+        multistep = at.pop(MULTISTEP)
+        rivals = {method: value for method, value in at.items() if value is not None}
+        rival = ["-", "-"]
+        if rivals:
+            best = max(rivals, key=rivals.__getitem__)
+            rival = [f"{rivals[best]:.1f} ({best})", f"{auto.psnr - rivals[best]:+.1f}"]
+        ratios = [f"{auto.variant.settings['speedup']:g}", f"{auto.work_ratio:.2f}x"]
+        rows.append(
+            [*ratios, f"{auto.psnr:.1f}", *rival, "-" if multistep is None else f"{multistep:.1f}"]
+        )
+    return markdown_table(
+        ["speedup", "Less work", "Auto Cache (dB)", "Best rival", "Margin", MULTISTEP], rows
+    )
+
+
+def scores_table(scores: list[Score]) -> str:
+    rows = [
+        [
+            str(s.variant),
+            f"{s.speedup:.2f}x",
+            f"{s.work_ratio:.2f}x",
+            f"{s.psnr:.1f}",
+            f"{s.ssim:.4f}",
+        ]
+        for s in sorted(scores, key=lambda score: score.speedup)
+    ]
+    return markdown_table(["Variant", "Speed-up", "Less work", "PSNR (dB)", "SSIM"], rows)
+
+
+def fastest(scores: list[Score], min_psnr: float, min_ssim: float) -> Score | None:
+    good = [score for score in scores if score.psnr >= min_psnr and score.ssim >= min_ssim]
+    return max(good, key=lambda score: score.speedup, default=None)

@@ -1,0 +1,115 @@
+"""The ways of speeding up a workflow that a sweep tries, each as an edit of its prompt."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..client import Prompt
+from ..edits import CACHE_NODES, bypassed, is_link
+from ..errors import HarnessError
+
+AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
+NODES = {
+    AUTO: "SlipstreamAutoCache",
+    "Cache-DiT": "SlipstreamCacheDiT",
+    "TeaCache": "SlipstreamTeaCache",
+    "EasyCache": "EasyCache",
+    "LazyCache": "LazyCache",
+}
+METHODS = (*NODES, FEWER, MULTISTEP)
+SPEEDUPS = (1.5, 2, 3, 4)
+STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")
+TO_THE_END = 10000  # KSamplerAdvanced's end_at_step
+TIMING = "SlipstreamStepTiming"
+
+
+@dataclass(frozen=True)
+class Variant:
+    method: str
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return " ".join([self.method, *(f"{key}={value}" for key, value in self.settings.items())])
+
+
+def variants() -> Iterator[Variant]:
+    for method in (AUTO, FEWER, MULTISTEP):
+        yield from (Variant(method, {"speedup": speedup}) for speedup in SPEEDUPS)
+    yield Variant("Cache-DiT")
+    forecasting = {"calibrator": "taylorseer"}
+    yield from (Variant("Cache-DiT", forecasting | {"rdt": rdt}) for rdt in (0.12, 0.24))
+    for run, warmup in ((1, 4), (2, 4), (3, 4), (5, 4), (8, 3), (14, 3)):
+        pattern = {"rdt": 1.0, "max_continuous_cached_steps": run, "warmup": warmup}
+        yield Variant("Cache-DiT", forecasting | pattern)
+    for threshold, run in ((0.08, 3), (0.15, 3), (0.25, 3), (0.4, 5), (0.8, 8)):
+        yield Variant("TeaCache", {"rel_l1_thresh": threshold, "max_consecutive_skips": run})
+    for method in ("EasyCache", "LazyCache"):
+        yield from (Variant(method, {"reuse_threshold": value}) for value in (0.1, 0.2, 0.5, 1.5))
+
+
+def uncached(prompt: Prompt) -> Prompt:
+    return bypassed(prompt, {*CACHE_NODES, *NODES.values(), "DemoInputCopy"})
+
+
+def applied(prompt: Prompt, variant: Variant, object_info: dict[str, Any]) -> Prompt:
+    if variant.method in (FEWER, MULTISTEP):
+        return _fewer_steps(prompt, variant.settings["speedup"], variant.method == MULTISTEP)
+    if variant.method == "EasyCache" and "DemoInputCopy" in object_info:
+        prompt = before_samplers(prompt, "DemoInputCopy", {}, object_info)
+    return before_samplers(prompt, NODES[variant.method], variant.settings, object_info)
+
+
+def timed(prompt: Prompt, object_info: dict[str, Any]) -> Prompt:
+    """Samples on every queue, while the models stay loaded."""
+    return before_samplers(prompt, TIMING, {"always_resample": True}, object_info)
+
+
+def before_samplers(
+    prompt: Prompt, kind: str, settings: dict[str, Any], object_info: dict[str, Any]
+) -> Prompt:
+    """Puts a MODEL-to-MODEL node, with its defaults and `settings`, before every sampler."""
+    if kind not in object_info:
+        raise HarnessError(f"This ComfyUI does not have {kind}.")
+    required = object_info[kind]["input"]["required"]
+    defaults = {name: spec[1].get("default") for name, spec in required.items() if name != "model"}
+    prompt, added = copy.deepcopy(prompt), {}
+    for node_id, node in prompt.items():
+        gives = object_info.get(node["class_type"], {}).get("output", ())
+        if is_link(node["inputs"].get("model")) and ("LATENT" in gives or "GUIDER" in gives):
+            inputs = {**defaults, **settings, "model": node["inputs"]["model"]}
+            added[f"{node_id}-{kind}"] = {"class_type": kind, "inputs": inputs}
+            node["inputs"]["model"] = [f"{node_id}-{kind}", 0]
+    if not added:
+        raise HarnessError("The workflow has no sampler or guider with a MODEL input.")
+    return prompt | added
+
+
+def reseeded(prompt: Prompt, offset: int) -> Prompt:
+    prompt = copy.deepcopy(prompt)
+    seeds = list(_numbers(prompt, ("seed", "noise_seed")))
+    if offset and not seeds:
+        raise HarnessError("The workflow has no seed or noise_seed value to vary. Pass --seeds 1.")
+    for inputs, name in seeds:
+        inputs[name] += offset
+    return prompt
+
+
+def _fewer_steps(prompt: Prompt, speedup: float, multistep: bool) -> Prompt:
+    prompt = copy.deepcopy(prompt)
+    if not any(_numbers(prompt, ("steps",))):
+        raise HarnessError("The workflow has no `steps` value to lower.")
+    for inputs, name in _numbers(prompt, STEP_INPUTS):
+        if 0 < inputs[name] < TO_THE_END:
+            inputs[name] = max(1, int(inputs[name] / speedup))
+    for node in prompt.values():
+        if multistep and "sampler_name" in node["inputs"]:
+            node["inputs"]["sampler_name"] = "res_multistep"
+    return prompt
+
+
+def _numbers(prompt: Prompt, names: tuple[str, ...]) -> Iterator[tuple[dict[str, Any], str]]:
+    for node in prompt.values():
+        yield from (
+            (node["inputs"], name) for name in names if type(node["inputs"].get(name)) is int
+        )
