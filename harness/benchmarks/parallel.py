@@ -21,12 +21,15 @@ from ..tables import markdown_table
 from .sampling import job
 from .stopwatch import speedups
 
-STEPS, DEPTH = 9, 6
-LONG = 6144
+STEPS, DEPTH = 12, 8
+LENGTHS = (16, 64, 256, 1024, 3072, 6144)
+LONG = 3000  # tokens, from which the targets hold
 TARGETS = {"plain": 1.6, "Cache-DiT": 3.2}
 
 
-def run_benchmark(rounds: int, width: int | None, device_list: str) -> bool:
+def run_benchmark(
+    rounds: int, width: int | None, device_list: str, lengths: list[int] | None
+) -> bool:
     """Prints a table, and returns whether every target was met."""
     try:
         devices, why_not = choose_devices(device_list, torch.cuda.device_count(), has_nccl())
@@ -49,9 +52,9 @@ def run_benchmark(rounds: int, width: int | None, device_list: str) -> bool:
         )
         cached = with_cache(cached, CacheDiTConfig(rdt=0.99, warmup=1))
         rows = []
-        for tokens in (256, 512, 1024, 3072, LONG):
+        for tokens in lengths or LENGTHS:
             say(f"Measuring {tokens} tokens")
-            models = {"plain": plain, **({"Cache-DiT": cached} if tokens == LONG else {})}
+            models = {"plain": plain, **({"Cache-DiT": cached} if tokens >= LONG else {})}
             rows += _rows(alone, models, tokens, rounds)
     header = ["Tokens", "Variant", "Blocks run", "Speed-up", "Communication", "Target", "Met"]
     print(markdown_table(header, rows))
@@ -65,18 +68,20 @@ def run_benchmark(rounds: int, width: int | None, device_list: str) -> bool:
 def _rows(alone: Any, models: dict[str, Any], tokens: int, rounds: int) -> list[list[str]]:
     latent = torch.zeros(1, 16, 1, 8, tokens // 2)
     jobs = {name: job(model, latent, STEPS) for name, model in {"alone": alone, **models}.items()}
-    runs = {}
-    for name in models:  # warms up, too
-        jobs[name](lambda *_: None)
-        runs[name] = journal.current_runs()[-1]
+    for model in (alone, *models.values()):
+        job(model, latent[..., :8], 2)(lambda *_: None)  # loads and warms up
     measured = speedups(jobs, rounds, clock_for(alone.load_device).wait)
+    runs = {
+        run["cache"]["name"] if run["cache"] else "plain": run for run in journal.current_runs()
+    }
     rows = []
-    for name, run in runs.items():
+    for name in models:
+        run = runs[name]
         target = [f"{TARGETS[name]}x", "yes" if measured[name] >= TARGETS[name] else "NO"]
         blocks, share = (
             f"{run['blocks_run']} of {run['blocks_total']}",
             run["parallel"]["communication_share"],
         )
         figures = [str(tokens), name, blocks, f"{measured[name]:.2f}x", f"{share:.0%}"]
-        rows.append(figures + (target if tokens == LONG else ["", ""]))
+        rows.append(figures + (target if tokens >= LONG else ["", ""]))
     return rows

@@ -10,6 +10,7 @@ from .connection import count
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--devices", help="measure sequence parallelism on these instead, such as cpu,cpu")
+    add("--tokens", type=count, action="append", help="with --devices: only this length")
     add("--comfyui", type=Path, metavar="DIR", help="your ComfyUI; run this with its Python")
     add("--cpu", action="store_true", help="sample on the CPU even where there is a GPU")
     add("--rounds", type=count, default=9, help="runs of each variant (default: %(default)s)")
@@ -24,5 +25,7 @@ def execute(flags: argparse.Namespace) -> int:
     from ..benchmarks import caches, parallel
 
     if flags.devices:
-        return int(not parallel.run_benchmark(flags.rounds, flags.width, flags.devices))
+        return int(
+            not parallel.run_benchmark(flags.rounds, flags.width, flags.devices, flags.tokens)
+        )
     return int(not caches.run_benchmark(flags.rounds, flags.width, flags.pixels))

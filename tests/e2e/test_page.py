@@ -218,7 +218,10 @@ def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
     before, saved = comfy.prompt(), comfy.saved()
     for kind in ("SlipstreamCacheDiT", TIMING, REPORT):
         assert ui_node(saved, kind)["widgets_values"] == ui_node(workflow, kind)["widgets_values"]
-    comfy.load(saved)  # as undo and switching tabs do
+    comfy.page.evaluate(  # into the same tab, as undo and switching tabs do
+        "(w) => app.loadGraphData(w, true, true, app.extensionManager.workflow.activeWorkflow)",
+        saved,
+    )
     comfy.look_at(REPORT)
     expect(comfy.panel(REPORT).locator("[data-state]")).to_have_count(10)
     comfy.page.reload()

@@ -26,7 +26,11 @@ class ComfyPage:
 
     def _note_error(self, message):
         # The headless server's policy stops the front end's look-ups of downloads and packs.
-        if message.type == "error" and "Content Security Policy" not in message.text:
+        # It also asks, at times of its own, for user files that a new ComfyUI does not have.
+        expected = (
+            "Content Security Policy" in message.text or "/userdata" in message.location["url"]
+        )
+        if message.type == "error" and not expected:
             self.errors.append(f"{message.text} at {message.location['url']}")
 
     def wait_until_ready(self):
