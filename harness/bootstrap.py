@@ -24,7 +24,7 @@ def install(extras: str) -> None:
         return
     print(f"Installing into {ENVIRONMENT}; torch makes this take a few minutes.", flush=True)
     venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--editable", f".[{extras}]"]
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--no-compile", "-e", f".[{extras}]"]
     if subprocess.call(pip, cwd=ROOT):
         sys.exit(
             "The installation failed; pip's message is above. Run the command again to resume."
