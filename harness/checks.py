@@ -37,12 +37,13 @@ def main(arguments: list[str]) -> int:
     if arguments:
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
     pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider")
-    in_process = ("tests/integration", "tests/parity", "tests/parallel")
+    in_process = ("tests/integration", "tests/parity")
     checks: list[Callable[[], bool]] = [
         partial(_module, "ruff", "check"),
         partial(_module, "ruff", "format", "--check"),
         pytest("tests/e2e"),  # the longest, so it starts first
         *(pytest(f"--comfyui={version}", *in_process) for version in PINNED),
+        pytest("tests/parallel"),
         _mypy,
         pytest("tests/unit"),
         pytest("tests/gpu"),
