@@ -38,10 +38,12 @@ def main(arguments: list[str]) -> int:
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
     pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider")
     in_process = ("tests/integration", "tests/parity")
+    slowest = ("tests/e2e/test_install.py", "tests/e2e/test_page.py")
     checks: list[Callable[[], bool]] = [
         partial(_module, "ruff", "check"),
         partial(_module, "ruff", "format", "--check"),
-        pytest("tests/e2e"),  # the longest, so it starts first
+        pytest(*slowest),  # the longest start first
+        pytest("tests/e2e", *(f"--ignore={path}" for path in slowest)),
         *(pytest(f"--comfyui={version}", *in_process) for version in PINNED),
         pytest("tests/parallel"),
         _mypy,
