@@ -20,7 +20,7 @@ EXTRAS = {"demo": "host", "test": "host,test"}
 def install(extras: str) -> None:
     stamp = ENVIRONMENT / f"installed-{extras}"
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if stamp.is_file() and stamp.read_text() == wanted:
+    if any(found.read_text() == wanted for found in ENVIRONMENT.glob(f"{stamp.name}*")):
         return
     print(f"Installing into {ENVIRONMENT}; torch makes this take a few minutes.", flush=True)
     venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
@@ -40,6 +40,8 @@ def main() -> int:
     task, arguments = sys.argv[1], sys.argv[2:]
     install(EXTRAS[task])
     module = ["slipstream.harness.cli", "demo"] if task == "demo" else ["slipstream.harness.checks"]
+    # pip compiled nothing. With this set, every server and worker would compile torch again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     return subprocess.call([str(PYTHON), "-m", *module, *arguments])
 
 

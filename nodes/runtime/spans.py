@@ -62,7 +62,7 @@ class Spans:
     ) -> None:
         self.notes: dict[str, None] = {}  # an ordered set
         self.polynomials: dict[str, str] = {}  # each one's signal
-        self._config = config
+        self.config = config
         self._steps = len(sigmas) - 1
         self._caches: dict[int, TeaCache | CacheDiT] = {}
         if isinstance(config, CacheDiTConfig):
@@ -81,7 +81,7 @@ class Spans:
         if self._disabled:
             return Reason.DISABLED
         self.keep_only(place.live_streams)
-        config, caches, stream = self._config, self._caches, place.stream
+        config, caches, stream = self.config, self._caches, place.stream
         last = len(family.block_keys()) - 1
         if stream not in caches:
             check_fits(config, family)  # a guider may run a second model under our options

@@ -16,7 +16,7 @@ from support.parallel import workers_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no CPU workers")
 LOADER = "SlipstreamSequenceParallelLoader"
-TWO_RANKS = (f"{LOADER}.devices=cpu,cpu", f"{LOADER}.timeout=8")
+TWO_RANKS = f"{LOADER}.devices=cpu,cpu"
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +29,10 @@ def own(pytestconfig):
 def queue(own, example):
     """Samples on two ranks, and calls `meddle` with the workers at the second step."""
 
-    def run(steps=6, meddle=None):
-        sizes = ("EmptySD3LatentImage.batch_size=1", "SlipstreamStepTiming.always_resample=true")
-        prompt = example("flux_sequence_parallel", f"KSampler.steps={steps}", *TWO_RANKS, *sizes)
+    def run(steps=6, meddle=None, *settings):
+        settings += (TWO_RANKS, f"KSampler.steps={steps}", "EmptySD3LatentImage.batch_size=1")
+        settings += ("SlipstreamStepTiming.always_resample=true",)
+        prompt = example("flux_sequence_parallel", *settings)
 
         def listener(kind, data):
             if meddle and kind == "slipstream.steps" and data["run"]["steps"][0]["index"] == 0:
@@ -46,7 +47,7 @@ def queue(own, example):
 @pytest.mark.parametrize("name", ["flux_sequence_parallel", "wan_sequence_parallel"])
 def test_the_examples_on_two_cpu_ranks(own, example, tmp_path, name):
     frames, runs = [], []
-    for folder, overrides in (("alone", ()), ("spread", TWO_RANKS[:1])):
+    for folder, overrides in (("alone", ()), ("spread", [TWO_RANKS])):
         result = run_prompt(
             own.client, example(name, "KSampler.steps=12", *overrides), tmp_path / folder
         )
@@ -58,29 +59,35 @@ def test_the_examples_on_two_cpu_ranks(own, example, tmp_path, name):
     assert psnr(*frames) > 60
 
 
-def test_an_interrupt_keeps_the_workers(own, queue):
-    expected, workers = queue(), workers_of(own.pid)
+@pytest.mark.parametrize("settings", [(), (f"{LOADER}.cfg_parallel=true", "KSampler.cfg=3")])
+def test_an_interrupt_keeps_the_workers(own, queue, settings):
+    expected, workers = queue(6, None, *settings), workers_of(own.pid)
     with pytest.raises(HarnessError, match="interrupted"):
-        queue(200, lambda _: own.client.request("POST", "/interrupt", json={}))
-    assert queue() == expected
+        queue(200, lambda _: own.client.request("POST", "/interrupt", json={}), *settings)
+    assert queue(6, None, *settings) == expected
     assert workers_of(own.pid) == workers
     sockets = [c for worker in workers for c in worker.net_connections()]
     assert {c.laddr.ip for c in sockets} == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize(
-    ("harm", "message"),
+    ("harm", "timeout", "message"),
     [
-        (psutil.Process.kill, r"rank . \(cpu\) ended \(killed"),
-        (psutil.Process.suspend, "no answer within 8 s"),
+        (psutil.Process.kill, 900, r"rank . \(cpu\) ended \(killed"),
+        (psutil.Process.suspend, 10, "no answer within 10 s"),
     ],
     ids=["killed", "frozen"],
 )
-def test_a_lost_rank_fails_one_prompt(own, queue, harm, message):
-    expected, workers = queue(), workers_of(own.pid)
+def test_a_lost_rank_fails_one_prompt(own, queue, harm, timeout, message):
+    expected, harmed = queue(), []
+
+    def meddle(workers):
+        harmed.extend(workers)
+        harm(workers[1])
+
     with pytest.raises(HarnessError, match=message):
-        queue(200, lambda workers: harm(workers[1]))
-    assert ended(workers)
+        queue(200, meddle, f"{LOADER}.timeout={timeout}")
+    assert ended(harmed)
     assert queue() == expected
 
 
@@ -88,7 +95,7 @@ def test_a_lost_rank_fails_one_prompt(own, queue, harm, message):
 def test_a_rank_out_of_memory_fails_one_prompt(own, queue, example):
     expected, worker = queue(), workers_of(own.pid)[1]
     worker.rlimit(psutil.RLIMIT_AS, [worker.memory_info().vms + 50_000_000] * 2)
-    large = example("flux_sequence_parallel", *TWO_RANKS, "EmptySD3LatentImage.batch_size=1024")
+    large = example("flux_sequence_parallel", TWO_RANKS, "EmptySD3LatentImage.batch_size=1024")
     with pytest.raises(HarnessError, match=r"rank . \(cpu\) .*memory"):
         own.client.execute(large, 180)
     assert queue() == expected

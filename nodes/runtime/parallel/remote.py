@@ -48,7 +48,7 @@ class RemoteModel:
         self._workers: Workers | None = None  # the generation that has opened this model
         self._patches: Hashable = None
         self._sent: dict[Hashable, wire.SentConstants] | None = None  # during a run
-        self._abandoned = False
+        self._unanswered = 0  # the lanes of CFG parallel ask at the same time
         weakref.finalize(self, _forget, pool, self._name).atexit = False
 
     @property
@@ -58,10 +58,10 @@ class RemoteModel:
     def _ask(
         self, workers: Workers, command: str, ranks: range | None = None, **arguments: Any
     ) -> list[Any]:
-        self._abandoned = True
+        self._unanswered += 1
         timeout = self.timeout if command == "forward" else max(self.timeout, LEAST_LOADING_SECONDS)
         answers = workers.ask(command, self._name | arguments, timeout, ranks)
-        self._abandoned = False
+        self._unanswered -= 1
         return answers
 
     def open(self) -> tuple[Any, int]:
@@ -100,8 +100,9 @@ class RemoteModel:
 
     def end_run(self) -> None:
         started, self._sent = self._sent is not None, None
+        abandoned, self._unanswered = self._unanswered, 0
         if started and self._live is not None:
-            if self._abandoned:  # they are still on the interrupted step
+            if abandoned:  # they are still on the interrupted step
                 self._live.tell("end_run", self._name)
             else:
                 self._ask(self._live, "end_run")
@@ -117,7 +118,7 @@ class RemoteModel:
         plain_options = refusals.sendable_options(options, keywords, layout)
         if self._sent is None:
             self._sent = {}
-            workers.tell("begin_run", self._name | {"spans": ticket.spans})
+            self._ask(workers, "begin_run", spans=ticket.spans)
         started = time.perf_counter()
         noisy, fixed = x[:, : self.latent_channels], x[:, self.latent_channels :]
         sent = self._sent.setdefault((layout, lane), wire.SentConstants())

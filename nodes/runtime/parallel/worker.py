@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..clock import HostClock, clock_for
 from ..families import require_family
-from ..spans import Spans, block_pass
+from ..spans import Spans, block_pass, check_fits
 from .layout import Layout
 from .messages import Answer, Request
 from .shards import Groups, Shards
@@ -94,6 +94,8 @@ class Worker:
         return remaining
 
     def begin_run(self, model: int, spans: Spans | None) -> None:
+        if spans is not None:  # imports cache-dit now, outside the timeout of a model call
+            check_fits(spans.config, require_family(self._models[model].patcher().model, NAME))
         self._runs[model] = RunState(clock_for(self._device), spans)
 
     def end_run(self, model: int) -> None:
