@@ -33,7 +33,7 @@ class CacheDiTConfig:
     max_cached_steps: int = -1
     scm_preset: str = "none"
     scm_policy: str = "dynamic"
-    cache_device: str = "default"
+    cache_device: str = "auto"
     start_percent: float = 0.0
     end_percent: float = 1.0
 
@@ -48,6 +48,10 @@ class CacheDiTConfig:
                 raise ValueError(f"{field} must be one of {allowed}, not {getattr(self, field)!r}.")
         if self.scm_policy == "static" and self.scm_preset == "none":
             raise ValueError("scm_policy 'static' follows a preset: choose an scm_preset.")
+
+    @property
+    def is_off(self) -> bool:
+        return self.rdt == 0 and self.scm_policy != "static"
 
 
 def library() -> ModuleType:

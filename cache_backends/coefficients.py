@@ -1,7 +1,8 @@
 """TeaCache's published polynomials.
 
-From github.com/ali-vilab/TeaCache at 7c10efc; Kontext's polynomial and the suggested
-thresholds are from github.com/welltop-cn/ComfyUI-TeaCache at 91dff8e, whose names these keep.
+From github.com/ali-vilab/TeaCache at 7c10efc; the polynomials of Kontext, Lumina2 and HiDream dev
+and fast, and the suggested thresholds, are from github.com/welltop-cn/ComfyUI-TeaCache at 91dff8e,
+whose names these keep.
 """
 
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ class Signal(str, Enum):
     """The tensor whose change from step to step a polynomial was fitted on."""
 
     MODULATED_INPUT = "modulated_input"
+    BLOCK_INPUT = "block_input"
     TIME_EMBEDDING = "time_embedding"
     TIME_PROJECTION = "time_projection"
 
@@ -81,14 +83,41 @@ POLYNOMIALS = {
     "wan2.1_i2v_720p_14B_ret_mode": _wan_retention(
         0.3, 8107.0546, 2133.93892, -372.934672, 16.6203073, -0.0417769401
     ),
+    "hunyuan_video": Polynomial(
+        "HunyuanVideo",
+        Signal.MODULATED_INPUT,
+        (733.226126, -401.131952, 67.5869174, -3.149878, 0.0961237896),
+        0.15,
+    ),
+    "ltxv": Polynomial(
+        "LTX-Video",
+        Signal.MODULATED_INPUT,
+        (21.4700694, -12.8016453, 2.31279151, 0.792487521, 0.00969274326),
+        0.06,
+    ),
+    "lumina_2": Polynomial(
+        "Lumina2",
+        Signal.TIME_EMBEDDING,
+        (-874.643948, 466.059906, -75.1559762, 5.32836175, -0.0327258296),
+        0.38,
+    ),
+    "hidream_i1_full": Polynomial(
+        "HiDream",
+        Signal.TIME_EMBEDDING,
+        (-31360.5009, -712.425503, 49.1363285, 8.2651549, 0.108053901),
+        0.35,
+        warmup=5,
+    ),
+    "hidream_i1_dev": Polynomial(
+        "HiDream",
+        Signal.BLOCK_INPUT,
+        (1.39997273, -4.30130469, 5.01534416, -2.20504164, 0.93942874),
+        1.0,
+    ),
+    "hidream_i1_fast": Polynomial(
+        "HiDream",
+        Signal.BLOCK_INPUT,
+        (2.26509623, -6.88864563, 7.61123826, -3.10849353, 0.99927602),
+        1.5,
+    ),
 }
-
-# Old workflows hold these names too. They load, and then say that the model is unsupported.
-UNSUPPORTED_NAMES = (
-    "hunyuan_video",
-    "ltxv",
-    "lumina_2",
-    "hidream_i1_full",
-    "hidream_i1_dev",
-    "hidream_i1_fast",
-)

@@ -23,7 +23,7 @@ class TeaCacheConfig:
     rel_l1_thresh: float = 0.25
     start_percent: float = 0.0
     end_percent: float = 1.0
-    cache_device: str = "default"
+    cache_device: str = "auto"
     max_consecutive_skips: int = 3
     calibration: Polynomial | None = None  # the user's own, in place of model_type
 
@@ -31,6 +31,10 @@ class TeaCacheConfig:
         if not self.rel_l1_thresh >= 0:
             raise ValueError(f"rel_l1_thresh must be 0 or more, not {self.rel_l1_thresh}.")
         check_window(self.start_percent, self.end_percent)
+
+    @property
+    def is_off(self) -> bool:
+        return self.rel_l1_thresh == 0
 
 
 class SelfCalibration:
@@ -122,10 +126,11 @@ class TeaCache:
         return Reason.BELOW_THRESHOLD
 
     def remember(self, residual: Tokens) -> None:
-        image = residual.image
+        image, text = residual
         if isinstance(self._fit, SelfCalibration):
             self._fit.observe(image)
-        self._residual = Tokens(image.to(storage_device(self._config.cache_device, image)))
+        device = storage_device(self._config.cache_device, image)
+        self._residual = Tokens(image.to(device), None if text is None else text.to(device))
 
     def recall(self) -> Tokens:
         if self._residual is None:

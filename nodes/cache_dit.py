@@ -33,7 +33,10 @@ class ApplyCacheDiT(io.ComfyNode):
             description="Samples faster by running the first blocks, and skipping the rest when "
             "those barely changed. Lossy: a higher rdt is faster and less faithful.",
             inputs=[
-                io.Model.Input("model", tooltip="A FLUX.1 or Wan model."),
+                io.Model.Input(
+                    "model",
+                    tooltip="A transformer: FLUX, Wan, Qwen-Image, Z-Image, LTX and others.",
+                ),
                 _count("Fn", 1, "How many first blocks always run. The decision rests on them."),
                 _count("Bn", 0, "How many last blocks always run, to refine a reused step."),
                 _count("warmup", 0, "How many of this sampler's first steps always compute."),

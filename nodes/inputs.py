@@ -10,12 +10,13 @@ CATEGORY = "slipstream"
 def cache_device(optional: bool = False) -> io.Combo.Input:
     return io.Combo.Input(
         "cache_device",
-        options=["default", "cpu", "cuda"],
-        default="default",
+        options=["auto", "default", "cpu", "cuda"],
+        default="auto",
         optional=optional,
         advanced=True,
         tooltip="Where the cache keeps its tensors. 'default' is the sampling device; 'cpu' saves "
-        "VRAM and costs a copy each step. 'cuda', which old workflows hold, means 'default'.",
+        "VRAM and costs a copy each step; 'auto' takes the CPU only where VRAM would run short. "
+        "'cuda', which old workflows hold, means 'default'.",
     )
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..cache_backends.coefficients import POLYNOMIALS, UNSUPPORTED_NAMES
+from ..cache_backends.coefficients import POLYNOMIALS
 from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
 from .inputs import CATEGORY, cache_device, window
 from .runtime import calibrations
@@ -21,10 +21,13 @@ class ApplyTeaCache(io.ComfyNode):
             description="Samples faster by skipping every block on steps whose output would "
             "barely change. Lossy: a higher threshold is faster and less faithful.",
             inputs=[
-                io.Model.Input("model", tooltip="A FLUX.1 or Wan model."),
+                io.Model.Input(
+                    "model",
+                    tooltip="A transformer: FLUX, Wan, Qwen-Image, Z-Image, LTX and others.",
+                ),
                 io.Combo.Input(
                     "model_type",
-                    options=[AUTO, SELF_CALIBRATING, *POLYNOMIALS, *UNSUPPORTED_NAMES],
+                    options=[AUTO, SELF_CALIBRATING, *POLYNOMIALS],
                     default=defaults.model_type,
                     tooltip="Which polynomial estimates the change. 'auto' takes the one published "
                     "for this model, and calibrates itself while sampling where there is none.",

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
         default=DEFAULT_VERSION,
         help=f"a pinned version ({', '.join(PINNED)}) or a ComfyUI folder",
     )
+    parser.addoption("--write-docs", action="store_true", help="regenerate the support table")
     parser.addoption("--front-end", help="the `static` folder of another front-end package")
     parser.addoption("--screenshots", type=Path, help="a folder for the browser tests' screenshots")
 

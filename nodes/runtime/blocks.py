@@ -6,11 +6,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map
 
 from ...cache_backends.decision import Decision, Reason, Reduce, SpanCache, Tokens, storage_device
 from .families.base import BlockArgs, BlockKey, Family
 
 Hook = Callable[[BlockArgs, dict[str, Any]], BlockArgs]
+INTERFERENCE = (
+    "Another node changes the number of tokens, or leaves out blocks, inside the model. "
+    "A block cache cannot work with it: remove one of the two."
+)
 
 
 @dataclass(frozen=True)
@@ -48,15 +53,21 @@ class BlockPass:
         self._model_input: torch.Tensor | None = None
         self._held: Tokens | None = None  # the span's input, or its output when skipping
 
+    def hooks(self, others: dict[BlockKey, Hook]) -> dict[BlockKey, Hook]:
+        """Ours, each around whatever holds the block's one slot."""
+        return others | {
+            key: partial(self._hook, index, key, others.get(key))
+            for index, key in enumerate(self.keys)
+        }
+
     def hooked(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A copy of `options` with our hook around whatever holds each block's one slot."""
         replacements = options.get("patches_replace", {})
-        hooks = dict(replacements.get("dit", {}))
-        for index, key in enumerate(self.keys):
-            hooks[key] = partial(self._hook, index, key, hooks.get(key))
+        hooks = self.hooks(replacements.get("dit", {}))
         return {**options, "patches_replace": {**replacements, "dit": hooks}}
 
     def verdict(self, keywords: dict[str, Any]) -> Verdict:
+        if self._held is not None:  # the span began and never ended
+            raise RuntimeError(INTERFERENCE)
         unhooked = self._family.unhooked_blocks(keywords)
         ran = self.blocks_run + unhooked if self.hooks_called else None
         return Verdict(self.decision, ran, len(self.keys) + unhooked)
@@ -89,8 +100,8 @@ class BlockPass:
             self._probe(span, args, tokens.image), self._step, span.reduce
         )
         self._skipping = self.decision.reuse
-        # Nothing reads the text after the last block.
-        text = None if span.last == len(self.keys) - 1 else tokens.text
+        text_is_read = span.last < len(self.keys) - 1 or self._family.text_is_output
+        text = tokens.text if text_is_read else None
         if not self._skipping:
             kept_text = None if text is None else _kept(text, span.cache_device)
             self._held = Tokens(_kept(tokens.image, span.cache_device), kept_text)
@@ -99,7 +110,7 @@ class BlockPass:
         new_text = None if text is None or residual.text is None else _plus(text, residual.text)
         self._held = Tokens(_plus(tokens.image, residual.image), new_text)
         # VACE reads the model's input again, after adding in place to what block 0 returns.
-        return {**args, "img": args["img"].clone()} if index == 0 else args
+        return {**args, "img": tree_map(torch.clone, args["img"])} if index == 0 else args
 
     def _probe(self, span: Span, args: BlockArgs, image: torch.Tensor) -> torch.Tensor:
         if span.signal is not None:
@@ -115,8 +126,9 @@ class BlockPass:
         return self._family.write(key, args, output)
 
     def _remember(self, span: Span, key: BlockKey, results: BlockArgs) -> None:
-        start: Any = self._held
-        self._held = None
+        start, self._held = self._held, None
+        if start is None:
+            raise RuntimeError(INTERFERENCE)
         end = self._family.read(key, results)
         text = None if start.text is None else _change_since(start.text, end.text)
         span.cache.remember(Tokens(_change_since(start.image, end.image), text))
@@ -131,10 +143,7 @@ def _kept(tensor: torch.Tensor, cache_device: str) -> torch.Tensor:
 def _change_since(kept: Any, now: Any) -> torch.Tensor:
     """`now - kept`, written over `kept`."""
     if kept is None or kept.shape != now.shape:
-        raise RuntimeError(
-            "Another node changes the number of tokens, or leaves out blocks, inside the model. "
-            "A block cache cannot work with it: remove one of the two."
-        )
+        raise RuntimeError(INTERFERENCE)
     kept = kept.to(now.device, now.dtype)
     return torch.sub(now, kept, out=kept)
 

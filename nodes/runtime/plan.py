@@ -1,9 +1,12 @@
-"""What Slipstream's nodes have asked of a MODEL, and the one wrapper that carries it out."""
+"""What Slipstream's nodes have asked of a MODEL, and the wrappers that carry it out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import comfy.cli_args
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP
 
@@ -11,12 +14,14 @@ from ...cache_backends.forecast import AutoCacheConfig
 from . import core_caches, journal
 from .events import Audience
 from .families import require_family
+from .memory import reserve, room_for
 from .parallel.refusals import refuse
+from .parallel.remote import remote_of
 from .run import CacheConfig, Run
 from .spans import check_fits
 from .summary import summarise
 
-KEY = "slipstream"
+KEY, ROOM = "slipstream", "slipstream_room"
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Plan:
 def with_cache(patcher: Any, config: CacheConfig) -> Any:
     if not isinstance(config, AutoCacheConfig):
         check_fits(config, require_family(patcher.model, config.name))
-    if hasattr(patcher.model, "remote") and getattr(config, "calibrator", None) == "dmd":
+    if remote_of(patcher.model) and getattr(config, "calibrator", None) == "dmd":
         refuse("the dmd calibrator, which would fit each shard apart", "Use taylorseer or foca")
     earlier = _plan_of(patcher).cache
     replaced = core_caches.name_in(patcher.model_options) or (earlier and earlier.name)
@@ -56,9 +61,44 @@ def _with(patcher: Any, **changes: Any) -> Any:
     plan = replace(_plan_of(patcher), **changes)
     clone = patcher.clone()
     clone.set_attachments(KEY, plan)
-    clone.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, KEY)
-    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, partial(_sample, plan))
+    for kind, wrapper in {
+        WrappersMP.OUTER_SAMPLE: _prepare,
+        WrappersMP.SAMPLER_SAMPLE: _sample,
+    }.items():
+        clone.remove_wrappers_with_key(kind, KEY)
+        clone.add_wrapper_with_key(kind, KEY, partial(wrapper, plan))
     return clone
+
+
+def _prepare(plan: Plan, executor: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes room for a block cache, before ComfyUI loads the model."""
+    cache, guider = plan.cache, executor.class_obj
+    if cache is None or isinstance(cache, AutoCacheConfig) or cache.is_off:
+        return executor(noise, *args, **kwargs)
+    family = require_family(guider.model_patcher.model, cache.name)
+    room = room_for(cache, family, guider, kwargs.get("latent_shapes") or [noise.shape])
+    options = guider.model_options  # this run's own copy
+    options[ROOM] = room
+    wrappers = options["transformer_options"]["wrappers"].setdefault(
+        WrappersMP.PREPARE_SAMPLING, {}
+    )
+    wrappers[KEY] = [partial(reserve, room.reserved_bytes)]  # last, after any that change the shape
+    with _without_comfy_compiler():
+        return executor(noise, *args, **kwargs)
+
+
+@contextmanager
+def _without_comfy_compiler() -> Iterator[None]:
+    """Newer ComfyUI's own compiler aborts the process when a tensor outlives its block."""
+    flags = comfy.cli_args.args
+    if getattr(flags, "disable_comfy_compiler", True):
+        yield
+        return
+    flags.disable_comfy_compiler = True
+    try:
+        yield
+    finally:
+        flags.disable_comfy_compiler = False
 
 
 def _sample(
@@ -76,7 +116,10 @@ def _sample(
         return executor(guider, sigmas, extra_args, callback, noise, *args, **kwargs)
     audience = Audience(plan.cache_node, plan.timing_node, plan.loader_node)
     mask = args[1] if len(args) > 1 else kwargs.get("denoise_mask")
-    run = Run(plan.cache, guider, executor.class_obj, sigmas, audience, mask)
+    room = guider.model_options.get(ROOM)
+    cache: Any = plan.cache
+    cache = replace(cache, cache_device=room.cache_device) if room else cache
+    run = Run(cache, guider, executor.class_obj, sigmas, audience, mask)
     extra_args = {**extra_args, "model_options": _wrapped(extra_args["model_options"], run)}
     original_options = guider.model_options
     guider.model_options = _wrapped(original_options, run)
@@ -87,7 +130,7 @@ def _sample(
     finally:
         guider.model_options = original_options
         run.release()
-    summary = summarise(run, plan.cache, plan.replaced, guider, extra_args.get("seed"), noise)
+    summary = summarise(run, plan.cache, plan.replaced, room, guider, extra_args.get("seed"), noise)
     summary = {"cache_node": plan.cache_node, "timing_node": plan.timing_node, **summary}
     journal.publish(summary)
     audience.send("run", summary)

@@ -11,15 +11,15 @@ import torch
 from ...cache_backends.decision import Decision, Reason
 from ...cache_backends.forecast import AutoCacheConfig
 from . import core_caches
+from .access import Access
 from .blocks import BlockPass, Verdict
 from .budget import Budget
 from .clock import clock_for
 from .events import Audience
-from .families import find_family
 from .families.base import ModelInputs
-from .parallel.remote import TICKET, Ticket
+from .parallel.remote import TICKET, Ticket, remote_of
 from .schedule import Schedule
-from .spans import BlockCacheConfig, Place, Spans, block_pass
+from .spans import BlockCacheConfig, Place, Spans, span_at
 from .streams import Streams, conditioning_label
 from .timeline import Call, Evaluation, Timeline
 
@@ -49,6 +49,8 @@ class Run:
         self.file_name = _file_name(patcher)
         self.timeline = Timeline(self.schedule, clock_for(patcher.load_device))
         self.tickets: list[Ticket] = []  # of the calls that went to workers
+        self._model_options = patcher.model_options
+        self._accesses: dict[int, Access] = {}  # a guider or a multi-GPU split may run more models
         self._streams = Streams()
         self._evaluation: Evaluation | None = None
         self._last_calls: list[Call] = []
@@ -102,34 +104,30 @@ class Run:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        def call(options: dict[str, Any]) -> Any:
+        def call(executor: Any, options: dict[str, Any]) -> Any:
             return executor(x, sigma, c_concat, c_crossattn, control, options, *args, **kwargs)
 
         model, options = executor.class_obj, transformer_options or {}
-        family, label = find_family(model), conditioning_label(options)
+        label, is_remote = conditioning_label(options), remote_of(model) is not None
         with self._lock:
+            if id(model) not in self._accesses:
+                self._accesses[id(model)] = Access(model, self.spans, self._model_options)
+            access = self._accesses[id(model)]
             evaluation = self._evaluation or self.timeline.begin_evaluation(sigma)
             stream = (
                 self._streams.identify(model, x, control, options) if self._evaluation else None
             )
-            place = self._place(stream, model, x, sigma, kwargs)
+            family, place = access.family, self._place(stream, model, x, sigma, kwargs)
+            span = Reason.NO_CACHE if is_remote else span_at(family, self.spans, place)
         communication_ms = None
-        if family is None:
-            output = call(options)
-            verdict = Verdict(Decision(Reason.UNSUPPORTED_MODEL if self.spans else Reason.NO_CACHE))
-        elif hasattr(model, "remote"):
-            ticket = Ticket(
-                self.spans, place, BlockPass(family, Reason.NO_CACHE, 0).verdict(kwargs)
-            )
-            output = call({**options, TICKET: ticket})
+        if is_remote and family is not None:
+            ticket = Ticket(self.spans, place, BlockPass(family, span, 0).verdict(kwargs))
+            output = call(executor, {**options, TICKET: ticket})
             verdict, communication_ms = ticket.verdict, ticket.communication_ms
             self.tickets.append(ticket)
         else:
-            with self._lock:
-                blocks = block_pass(family, self.spans, place)
-            output = call(blocks.hooked(options))
-            verdict = blocks.verdict(kwargs)
-        if self.core_cache and family is not None and verdict.blocks_run is None:
+            output, verdict = access.call(call, executor, options, kwargs, span, self._step)
+        if self.core_cache and verdict.blocks_total and verdict.blocks_run is None:
             verdict = Verdict(Decision(Reason.OTHER_CACHE), 0, verdict.blocks_total)
         evaluation.calls.append(Call(stream, label, *verdict, communication_ms))
         return output
@@ -152,6 +150,7 @@ class Run:
 
     def release(self) -> None:
         """Frees the tensors now: a traceback would otherwise keep them alive."""
+        self._accesses.clear()
         if self.spans is not None:
             self.spans.keep_only(frozenset())
         if self.budget is not None:
@@ -160,8 +159,8 @@ class Run:
 
 def _file_name(patcher: Any) -> str:
     """The model's file, where its loader recorded how to load it again."""
-    if hasattr(patcher.model, "remote"):
-        return Path(patcher.model.remote.path).name
+    if remote := remote_of(patcher.model):
+        return Path(remote.path).name
     loader = getattr(patcher, "cached_patcher_init", None)
     path = loader[1][0] if loader and loader[1] else None
     return Path(path).name if isinstance(path, str) else ""

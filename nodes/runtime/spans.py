@@ -10,7 +10,7 @@ from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, 
 from ...cache_backends.coefficients import POLYNOMIALS, Polynomial
 from ...cache_backends.decision import Reason, Reduce
 from ...cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCache, TeaCacheConfig
-from .blocks import BlockPass, Span
+from .blocks import Span
 from .families.base import Family, ModelInputs
 
 BlockCacheConfig = TeaCacheConfig | CacheDiTConfig
@@ -67,9 +67,6 @@ class Spans:
         self._caches: dict[int, TeaCache | CacheDiT] = {}
         if isinstance(config, CacheDiTConfig):
             self._forced = forced_steps(config, sigmas, percent_to_sigma)
-            self._disabled = config.rdt == 0 and config.scm_policy != "static"
-        else:
-            self._disabled = config.rel_l1_thresh == 0
 
     def keep_only(self, streams: frozenset[int]) -> None:
         self._caches = {
@@ -78,7 +75,7 @@ class Spans:
 
     def span(self, place: Place, family: Family, reduce: Reduce | None = None) -> Span | Reason:
         """This call's span, or why it has none."""
-        if self._disabled:
+        if self.config.is_off:
             return Reason.DISABLED
         self.keep_only(place.live_streams)
         config, caches, stream = self.config, self._caches, place.stream
@@ -117,12 +114,16 @@ class Spans:
         suggested = polynomial.suggested_threshold if polynomial else None
         if suggested and config.rel_l1_thresh > 1.5 * suggested:
             self.notes[f"The threshold suggested for {name} is only {suggested}."] = None
+        elif suggested and config.rel_l1_thresh < 0.5 * suggested:
+            self.notes[f"The threshold suggested for {name} is as much as {suggested}."] = None
         return polynomial
 
 
-def block_pass(
-    family: Family, spans: Spans | None, place: Place | None, reduce: Reduce | None = None
-) -> BlockPass:
-    if spans is None or place is None:
-        return BlockPass(family, Reason.NO_CACHE if spans is None else Reason.OUTSIDE_GUIDER, 0)
-    return BlockPass(family, spans.span(place, family, reduce), place.step)
+def span_at(
+    family: Family | None, spans: Spans | None, place: Place | None, reduce: Reduce | None = None
+) -> Span | Reason:
+    if spans is None:
+        return Reason.NO_CACHE
+    if family is None:
+        return Reason.UNSUPPORTED_MODEL
+    return Reason.OUTSIDE_GUIDER if place is None else spans.span(place, family, reduce)

@@ -5,6 +5,8 @@ from typing import Any
 
 from .diagnosis import outcome
 from .families import find_family, model_name
+from .memory import Room
+from .parallel.remote import remote_of
 from .run import CacheConfig, Run
 from .timeline import communication_share
 
@@ -13,6 +15,7 @@ def summarise(
     run: Run,
     cache: CacheConfig | None,
     replaced: str | None,
+    room: Room | None,
     guider: Any,
     seed: int | None,
     noise: Any,
@@ -35,7 +38,7 @@ def summarise(
             "seed": seed,
             "latent_shape": list(noise.shape),
         },
-        "cache": None if cache is None else _cache_summary(run, cache, replaced),
+        "cache": None if cache is None else _cache_summary(run, cache, replaced, room),
         "parallel": _parallel_summary(run, guider.model_patcher.model),
         "unit": timeline.unit,
         "total_ms": round(timeline.total_ms(), 3),
@@ -51,9 +54,13 @@ def summarise(
     }
 
 
-def _cache_summary(run: Run, cache: CacheConfig, replaced: str | None) -> dict[str, Any]:
+def _cache_summary(
+    run: Run, cache: CacheConfig, replaced: str | None, room: Room | None
+) -> dict[str, Any]:
     notes = list(run.spans.notes) if run.spans else []
     polynomial = ", ".join(run.spans.polynomials) if run.spans else ""
+    if room and room.cache_device == "cpu" != getattr(cache, "cache_device", None):
+        notes.append(f"Its {room.cache_bytes / 1e9:.1f} GB stayed on the CPU, to spare VRAM.")
     if replaced:
         notes.append(f"It replaced the {replaced} that an earlier node put on this model.")
     if run.schedule.injects_noise and any(call.decision.reuse for call in run.timeline.calls()):
@@ -72,15 +79,17 @@ def _cache_summary(run: Run, cache: CacheConfig, replaced: str | None) -> dict[s
         "settings": asdict(cache),
         "polynomial": polynomial or None,
         "signal": next(iter(run.spans.polynomials.values()), None) if run.spans else None,
+        "memory": room and asdict(room),
         "message": " ".join([f"{title}: {result}", *notes]),
     }
 
 
 def _parallel_summary(run: Run, model: Any) -> dict[str, Any] | None:
     tickets = [ticket for ticket in run.tickets if ticket.layout is not None]
-    if not tickets or not hasattr(model, "remote"):
+    remote = remote_of(model)
+    if not tickets or remote is None:
         return None
-    devices, layout = model.remote.pool.devices, ", ".join({str(t.layout): 0 for t in tickets})
+    devices, layout = remote.pool.devices, ", ".join({str(t.layout): 0 for t in tickets})
     share = communication_share(run.timeline.calls(), run.timeline.total_ms()) or 0.0
     message = f"{layout} on {', '.join(devices)} spent {share:.0%} of the time communicating."
     if share > 0.5:

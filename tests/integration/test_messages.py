@@ -123,7 +123,7 @@ def unet():
 
 
 def test_a_unet_is_refused_by_name(cached, unet):
-    with pytest.raises(ValueError, match=r"does not support this model \(SD15\)"):
+    with pytest.raises(ValueError, match=r"does not support this model \(SD15\).*Apply Auto Cache"):
         cached(unet)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from slipstream.harness.demo.architectures import flux, wan
-from slipstream.nodes.runtime.families import FluxFamily, WanFamily
+from slipstream.nodes.runtime.families import Flux, Wan
 from slipstream.nodes.runtime.families.base import ModelInputs
 
 I2V = {"in_dim": 36, "model_type": "i2v"}
@@ -26,7 +26,7 @@ def inputs(latent=(60, 104), keywords=(), whole=True, file=""):
 )
 def test_flux(changes, job, expected):
     with torch.device("meta"):
-        assert FluxFamily(flux(3072, 19, 38, **changes)).published_polynomial(job) == expected
+        assert Flux(flux(3072, 19, 38, **changes)).published_polynomial(job) == expected
 
 
 @pytest.mark.parametrize(
@@ -46,4 +46,4 @@ def test_flux(changes, job, expected):
 )
 def test_wan(size, changes, job, expected):
     with torch.device("meta"):
-        assert WanFamily(wan(*size, **changes)).published_polynomial(job) == expected
+        assert Wan(wan(*size, **changes)).published_polynomial(job) == expected

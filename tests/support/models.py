@@ -15,6 +15,10 @@ from slipstream.nodes.step_timing import StepTiming
 from slipstream.nodes.teacache import ApplyTeaCache
 
 DEPTH = 4
+BLOCK_LISTS = (
+    *("double_blocks", "single_blocks", "blocks", "vace_blocks", "transformer_blocks", "layers"),
+    *("joint_blocks", "double_stream_blocks", "single_stream_blocks", "single_layers"),
+)
 NETWORKS = {
     "flux": lambda: architectures.flux(double=2, single=2),
     "flux_fill": lambda: architectures.flux(double=2, single=2, in_channels=96),
@@ -59,8 +63,7 @@ def timed(model):
 def counting_blocks(model):
     """Counts at the modules themselves, apart from anything that Slipstream reports."""
     network, ran = model.model.diffusion_model, []
-    names = ("double_blocks", "single_blocks", "blocks", "vace_blocks")
-    blocks = [block for name in names for block in getattr(network, name, [])]
+    blocks = [block for name in BLOCK_LISTS for block in getattr(network, name, [])]
     handles = [block.register_forward_hook(lambda *_: ran.append(1)) for block in blocks]
     try:
         yield ran
@@ -94,11 +97,16 @@ class Sampled:
         return float((self.latent - reference.latent).norm() / reference.latent.norm())
 
 
+def flat(latent):
+    """LTX-2's latent is a video and an audio."""
+    return torch.cat([part.flatten() for part in latent.unbind()]) if latent.is_nested else latent
+
+
 def sample(model, steps=6, latent=None, **options):
     journal.current_runs()
     with counting_blocks(model) as ran:
         latent = empty_latent(model) if latent is None else latent
-        result = sampling.sample(model, latent, steps, **options)
+        result = flat(sampling.sample(model, latent, steps, **options))
     runs = journal.current_runs()
     assert result.isfinite().all()
     return Sampled(result, len(ran), runs[-1] if runs else None)

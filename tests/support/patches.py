@@ -55,15 +55,15 @@ def wrapped(model, wrapper, kind=WrappersMP.APPLY_MODEL):
     return model
 
 
-def frozen_input(model):
+def frozen_input(model, changes=1):
     """Gives the network the same input on every step, and lists what it answers."""
     first, answers = [], []
 
     def freeze(apply, call):
         first.append((call["input"].clone(), call["timestep"].clone()))
         x, sigma = first[0]
-        if len(first) == 1:  # so that a cache that calibrates itself has seen a change
-            x, sigma = x * 0.9, sigma * 0.9
+        if len(first) <= changes:  # so that a cache that calibrates itself has seen a change
+            x, sigma = (value * (0.85 + 0.05 * len(first)) for value in (x, sigma))
         answers.append(apply(x.clone(), sigma, **call["c"]))
         return answers[-1]
 

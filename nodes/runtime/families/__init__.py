@@ -1,30 +1,49 @@
 """The only code that knows a model's insides."""
 
+from contextlib import suppress
 from typing import Any
 
+from ..twins import uncompiled
 from .base import Family
-from .flux import FluxFamily
-from .wan import WanFamily
+from .flux import Chroma, Flux, Flux2, HunyuanVideo
+from .generic import Generic, NotCacheable
+from .hidream import HiDream
+from .ltx import Ltx2, LtxVideo
+from .lumina import Lumina
+from .qwen_image import QwenImage
+from .sd3 import SD3
+from .wan import Wan, WanVariant
 
-FAMILIES: tuple[type[Family], ...] = (FluxFamily, WanFamily)
-SUPPORTED = "FLUX.1 (dev, schnell, Kontext, Fill) and Wan 2.1 and 2.2 (T2V, I2V, VACE)"
+FAMILIES: tuple[type[Family], ...] = (
+    *(Flux, Flux2, Chroma, HunyuanVideo, Wan, WanVariant),
+    *(QwenImage, LtxVideo, Ltx2, SD3, Lumina, HiDream),
+)
+
+
+def _family(model: Any) -> Family:
+    network = uncompiled(model.diffusion_model)
+    return next((family for family in FAMILIES if family.matches(network)), Generic)(network)
 
 
 def find_family(model: Any) -> Family | None:
     """The family of one of ComfyUI's `BaseModel`s."""
-    network = getattr(model, "diffusion_model", None)
-    network = getattr(network, "_orig_mod", network)  # under torch.compile
-    return next((family(network) for family in FAMILIES if family.matches(network)), None)
+    with suppress(NotCacheable):
+        return _family(model)
+    return None
 
 
-def require_family(model: Any, node_name: str) -> Family:
-    family = find_family(model)
-    if family is None:
-        raise ValueError(
-            f"{node_name} does not support this model ({model_name(model)}). "
-            f"It supports {SUPPORTED}. Apply Auto Cache works on any model."
-        )
-    return family
+def require_family(model: Any, cache_name: str) -> Family:
+    try:
+        return _family(model)
+    except NotCacheable as cause:
+        raise unsupported(model, cache_name, cause) from None
+
+
+def unsupported(model: Any, cache_name: str, cause: NotCacheable) -> ValueError:
+    return ValueError(
+        f"{cache_name} does not support this model ({model_name(model)}): {cause}. "
+        "Use Apply Auto Cache, which works on any model."
+    )
 
 
 def model_name(model: Any) -> str:

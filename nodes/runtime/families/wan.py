@@ -1,13 +1,13 @@
 """Wan 2.1 and 2.2: one list of blocks, which change the video tokens only."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from comfy.ldm.wan.model import VaceWanModel, WanModel, sinusoidal_embedding_1d
+from comfy.ldm.wan.model import WanModel, sinusoidal_embedding_1d
 
 from ....cache_backends.coefficients import Signal
-from .base import BlockArgs, BlockKey, Family, ModelInputs
+from .base import DOUBLE, BlockArgs, Family, ModelInputs
 from .sharding import WanSharding
 
 SMALL, LARGE = (1536, 30), (5120, 40)  # width and depth of 1.3B and 14B
@@ -15,17 +15,12 @@ LATENT_AREA_BETWEEN_480P_AND_720P = 10_000
 NAMED_WAN_22 = re.compile(r"wan[\W_]*2[\W_]?2|(high|low)[\W_]?noise|a14b", re.IGNORECASE)
 
 
-class WanFamily(Family):
+class Wan(Family):
     name = "Wan"
+    classes: ClassVar[tuple[str, ...]] = ("wan.model.WanModel", "wan.model.VaceWanModel")
+    stacks = {DOUBLE: "blocks"}
     default_signal = Signal.TIME_PROJECTION
-    sharding = WanSharding
-
-    @staticmethod
-    def matches(network: Any) -> bool:
-        return type(network) in (WanModel, VaceWanModel)
-
-    def block_keys(self) -> list[BlockKey]:
-        return [("double_block", i) for i in range(len(self.network.blocks))]
+    sharding: type[WanSharding] | None = WanSharding
 
     def unhooked_blocks(self, keywords: dict[str, Any]) -> int:
         return len(getattr(self.network, "vace_blocks", ())) * len(
@@ -57,3 +52,18 @@ class WanFamily(Family):
             lines = 480 if area < LATENT_AREA_BETWEEN_480P_AND_720P else 720
             return f"wan2.1_i2v_{lines}p_14B_ret_mode"
         return None
+
+
+class WanVariant(Wan):
+    """These add audio, faces or poses between the blocks, by frame, which shards would upset."""
+
+    classes = (
+        "wan.model.CameraWanModel",
+        "wan.model.WanModel_S2V",
+        "wan.model.HumoWanModel",
+        "wan.model.SCAILWanModel",
+        "wan.model.SCAIL2WanModel",
+        "wan.model_animate.AnimateWanModel",
+        "wan.model_wandancer.WanDancerModel",
+    )
+    sharding = None

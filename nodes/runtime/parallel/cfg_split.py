@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .remote import LANE
+from .remote import LANE, remote_of
 
 
 def split_conds(
@@ -21,7 +21,8 @@ def split_conds(
 ) -> Any:
     """A CALC_COND_BATCH wrapper, because ComfyUI may or may not batch the two by itself."""
     present = [index for index, cond in enumerate(conds) if cond is not None]
-    if len(present) < 2 or getattr(getattr(model, "remote", None), "split", None) is None:
+    remote = remote_of(model)
+    if len(present) < 2 or remote is None or remote.split is None:
         return executor(model, conds, x, sigma, options)
     # ComfyUI and ControlNets keep state, so a lane lets the other run only while it waits.
     turn = threading.Lock()

@@ -12,7 +12,6 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
-from ..families import require_family
 from . import refusals
 from .cfg_split import split_conds
 from .layout import choose_layout
@@ -83,7 +82,7 @@ def load_in_workers(
     remote = RemoteModel(Pool.of(devices), path, options, timeout)
     config, size = remote.open()
     model = _weightless(*config)
-    heads = require_family(model, "Sequence-Parallel Loader").network.num_heads
+    heads = refusals.sharded_family(model).network.num_heads
     remote.whole = choose_layout(layout, len(devices), heads)
     remote.split = choose_layout(layout, len(devices), heads, lanes) if cfg_parallel else None
     remote.latent_channels = model.latent_format.latent_channels

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from ..families import find_family, model_name
 from .layout import Layout
 
 # Newer ComfyUI's FLUX reads these, and each assumes that one process has every token.
@@ -16,6 +17,16 @@ def refuse(what: str, remedy: str = "Remove the node that adds it") -> NoReturn:
         f"Sequence-Parallel Loader cannot work with {what}. {remedy}, or load the model with "
         "Load Diffusion Model."
     )
+
+
+def sharded_family(model: Any) -> Any:
+    family = find_family(model)
+    if family is None or family.sharding is None:
+        raise ValueError(
+            f"Sequence-Parallel Loader does not support this model ({model_name(model)}). It "
+            "supports FLUX.1, and Wan 2.1 and 2.2 (T2V, I2V, VACE). Use Load Diffusion Model."
+        )
+    return family
 
 
 def check_patcher(patcher: Any) -> None:

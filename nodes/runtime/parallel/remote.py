@@ -141,6 +141,10 @@ class RemoteModel:
         return output.to(x.device)
 
 
+def remote_of(model: Any) -> RemoteModel | None:
+    return getattr(model, "remote", None)
+
+
 def _fill_in(ticket: Ticket, request: Request, answers: list[Answer], elapsed_ms: float) -> None:
     first = answers[0]
     ticket.verdict, ticket.layout = first.verdict, request.layout

@@ -9,15 +9,14 @@ import comfy.sd
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ..blocks import BlockPass
 from ..clock import HostClock, clock_for
-from ..families import require_family
-from ..spans import Spans, block_pass, check_fits
+from ..spans import Spans, check_fits, span_at
 from .layout import Layout
 from .messages import Answer, Request
+from .refusals import sharded_family
 from .shards import Groups, Shards
 from .wire import Constant, compact
-
-NAME = "Sequence-Parallel Loader"
 
 
 @dataclass
@@ -95,7 +94,7 @@ class Worker:
 
     def begin_run(self, model: int, spans: Spans | None) -> None:
         if spans is not None:  # imports cache-dit now, outside the timeout of a model call
-            check_fits(spans.config, require_family(self._models[model].patcher().model, NAME))
+            check_fits(spans.config, sharded_family(self._models[model].patcher().model))
         self._runs[model] = RunState(clock_for(self._device), spans)
 
     def end_run(self, model: int) -> None:
@@ -106,11 +105,12 @@ class Worker:
         run, inner = self._runs[model], self._models[model].patcher().model
         start, shards = run.clock.mark(), Shards(self._groups[request.layout], run.clock)
         x, kwargs = self._inputs(run, request)
-        family = require_family(inner, NAME)
+        family = sharded_family(inner)
         place = request.place and replace(
             request.place, timestep=request.place.timestep.to(self._device)
         )
-        blocks = block_pass(family, run.spans, place, shards.reduce)
+        span = span_at(family, run.spans, place, shards.reduce)
+        blocks = BlockPass(family, span, place.step if place else 0)
         with ExitStack() as module_hooks:
             sharding = family.sharding(family, shards, request.control, module_hooks)
             options = sharding.outside(blocks.hooked(sharding.inside(request.options)))

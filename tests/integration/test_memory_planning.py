@@ -1,0 +1,99 @@
+"""ComfyUI leaves room for what a block cache will hold."""
+
+import gc
+
+import comfy.model_management
+import pytest
+import torch
+
+from support.models import cache_dit, empty_latent, sample, shared_model, teacache
+from support.zoo import ZOO, job_for, specimen_model
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The least memory that ComfyUI keeps free for each run."""
+    amounts, load = [], comfy.model_management.load_models_gpu
+
+    def watch(*args, **kwargs):
+        amounts.append(kwargs["minimum_memory_required"])
+        return load(*args, **kwargs)
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", watch)
+    return amounts
+
+
+def cached_bytes():
+    """Of the tensors that the run's caches hold now, found through the garbage collector."""
+    pending = [o for o in gc.get_objects() if type(o).__name__ in ("TeaCache", "CacheDiT")]
+    seen, storages = set(), {}
+    while pending:
+        item = pending.pop()
+        if torch.is_tensor(item):
+            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
+        elif id(item) not in seen and not callable(item):
+            seen.add(id(item))
+            pending += gc.get_referents(item)
+    return sum(storages.values())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_scans():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_estimate_covers_what_is_held(cached, name):
+    held = []
+
+    def measure(step, *_):
+        held.append(cached_bytes() if step == 2 else 0)
+
+    job = job_for(name)
+    if name == "Z-Image":  # it pads to 32 tokens, which only a tiny picture would notice
+        job["latent"] = empty_latent(specimen_model(name), side=32)
+    run = sample(cached(specimen_model(name)), 3, cfg=3, callback=measure, **job).run
+    room = run["cache"]["memory"]
+    assert max(held) <= room["reserved_bytes"]
+    # It errs upwards: HuMo's audio layers outweigh a tiny block, and Cosmos hides its patch size.
+    assert name in ("Wan HuMo", "Cosmos Predict2") or room["cache_bytes"] <= 2 * max(held)
+
+
+@pytest.mark.parametrize("calibrator", ["none", "taylorseer", "foca", "dmd"])
+def test_comfyui_plans_for_it(planned, calibrator):
+    model, held = shared_model("wan"), []
+    latent = empty_latent(model, batch=2, side=16)
+    sample(model, 1, latent)
+    patched = cache_dit(model, 1e-9, calibrator=calibrator)
+    run = sample(patched, 10, latent, callback=lambda *_: held.append(cached_bytes())).run
+    assert planned[1] - planned[0] == pytest.approx(run["cache"]["memory"]["reserved_bytes"])
+    assert max(held) <= run["cache"]["memory"]["cache_bytes"] <= 1.1 * max(held)
+
+
+def test_a_cache_that_is_off_or_on_the_cpu_takes_less(planned):
+    model = shared_model("flux")
+    for patched in (
+        model,
+        teacache(model, 0.0),
+        teacache(model, cache_device="cpu"),
+        teacache(model),
+    ):
+        sample(patched, 1)
+    plain, off, on_cpu, on_device = planned
+    assert plain == off < on_cpu < on_device
+
+
+def test_auto_moves_to_the_cpu_where_the_device_is_too_small(cached, monkeypatch):
+    model = shared_model("wan")
+    roomy = sample(cached(model))
+    assert roomy.run["cache"]["memory"]["cache_device"] == "default"
+    latent = list(empty_latent(model).shape)
+    sampling = model.model.memory_required(latent) + comfy.model_management.extra_reserved_memory()
+    small = sampling + roomy.run["cache"]["memory"]["cache_bytes"]
+    monkeypatch.setattr(comfy.model_management, "get_total_memory", lambda *_: small)
+    tight = sample(cached(model))
+    assert tight.run["cache"]["memory"]["cache_device"] == "cpu"
+    assert "stayed on the CPU, to spare VRAM" in tight.message
+    assert tight.equals(roomy)
