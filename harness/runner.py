@@ -46,6 +46,7 @@ def run_prompt(
         "total_ms": round((execution.events[-1].seconds - execution.events[0].seconds) * 1000, 3),
         "stages_ms": stage_times(execution.events, prompt, client.object_info),
         "runs": [event.data["run"] for event in execution.events if event.kind == "slipstream.run"],
+        "encode_caches": _encode_tallies(execution),
         "outputs": list(_collect(client, execution, folder)),
         "prompt": prompt,
     }
@@ -55,6 +56,11 @@ def run_prompt(
     partial.write_text(text, encoding="utf-8")
     partial.replace(folder / RESULT_FILE)
     return result
+
+
+def _encode_tallies(execution: Execution) -> list[dict[str, Any]]:
+    sent = (event.data["run"] for event in execution.events if event.kind == "slipstream.encode")
+    return list({(tally["node"], tally["encoder"]): tally for tally in sent}.values())  # the last
 
 
 def check_unused(folder: Path) -> None:

@@ -2,6 +2,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .auto_cache import ApplyAutoCache
 from .cache_dit import ApplyCacheDiT
+from .encode_cache import EncodeCache
 from .replacements import register_replacements
 from .sequence_parallel_loader import SequenceParallelLoader
 from .step_timing import StepTiming
@@ -21,4 +22,5 @@ class SlipstreamExtension(ComfyExtension):
             TimingReport,
             SequenceParallelLoader,
             ApplyAutoCache,
+            EncodeCache,
         ]

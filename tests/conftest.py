@@ -1,5 +1,7 @@
+import gc
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 
 from slipstream.harness.host import DEFAULT_VERSION, PINNED, find_host, pinned_copy
@@ -15,6 +17,7 @@ def pytest_addoption(parser):
         default=DEFAULT_VERSION,
         help=f"a pinned version ({', '.join(PINNED)}) or a ComfyUI folder",
     )
+    parser.addoption("--thorough", action="store_true", help="also the slow repeats that CI omits")
     parser.addoption("--write-docs", action="store_true", help="regenerate the support table")
     parser.addoption("--front-end", help="the `static` folder of another front-end package")
     parser.addoption("--screenshots", type=Path, help="a folder for the browser tests' screenshots")
@@ -26,6 +29,20 @@ def pytest_configure(config):
     # ComfyUI picks its device once a process, and the other tests' tolerances are the CPU's.
     only_gpu_tests = all("gpu" in Path(path.split("::")[0]).parts[-2:] for path in config.args)
     import_comfyui(config.host.root, cpu=not only_gpu_tests)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        slow = [item for item in items if item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """ComfyUI collects often, and scanning torch's and its own objects takes half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_report_header(config):

@@ -77,9 +77,7 @@ export function runChart(run, title, scale = chartScale(run)) {
   );
 }
 
-/** A log line of the run's `cache` or `parallel` part, made hard to miss when it is a warning. */
-export function logLine(run, part) {
-  const { message } = run[part];
-  const warns = message.includes("Warning:") || (part === "cache" && !run.calls_reused);
-  return element("div", `slipstream-message${warns ? " slipstream-warning" : ""}`, warns ? `⚠ ${message}` : message);
+/** A log line, made hard to miss when it is a warning. */
+export function logLine({ message, warning }) {
+  return element("div", `slipstream-message${warning ? " slipstream-warning" : ""}`, warning ? `⚠ ${message}` : message);
 }

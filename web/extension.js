@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { moveOldTeaCacheWidgets } from "./old_workflows.js";
 import { Panel } from "./panel.js";
-import { addRun, addSteps, markAll, resultsOf, setNote, setReport } from "./results.js";
+import { addRun, addSteps, markAll, resultsOf, setNote, setReport, setTally } from "./results.js";
 
 const SHOWS = {
   SlipstreamStepTiming: "chart",
@@ -12,6 +12,7 @@ const SHOWS = {
   SlipstreamCacheDiT: "cache",
   SlipstreamAutoCache: "cache",
   SlipstreamSequenceParallelLoader: "parallel",
+  SlipstreamEncodeCache: "encode",
 };
 const panels = new WeakMap();
 const rootGraph = () => app.rootGraph ?? app.graph;
@@ -76,6 +77,7 @@ app.registerExtension({
     });
     listen("slipstream.steps", deliver(addSteps));
     listen("slipstream.run", deliver(addRun));
+    listen("slipstream.encode", deliver(setTally));
     listen("executed", ({ node, output, prompt_id }) => {
       if (output?.slipstream_report) setReport(running.workflowId, node, output.slipstream_report.at(-1));
       else if (output?.slipstream_note) setNote(running.workflowId, node, prompt_id, output.slipstream_note.at(-1));

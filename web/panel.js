@@ -14,7 +14,7 @@ function charts(runs, titleOf) {
   const scale = Math.max(...runs.map(chartScale));
   return runs.flatMap((run) => {
     const cache = run.cache?.name ?? (run.total_ms == null ? "sampling" : "no cache");
-    const idle = run.cache && !run.calls_reused ? logLine(run, "cache") : null;
+    const idle = run.cache && !run.calls_reused ? logLine(run.cache) : null;
     return [runChart(run, `${titleOf(run.sampler_node)} · ${cache}`, scale), idle].filter(Boolean);
   });
 }
@@ -23,7 +23,7 @@ function messages(runs, titleOf, part) {
   return runs.map((run) => {
     const sampler = titleOf(run.sampler_node);
     if (run.total_ms == null) return note(`${sampler}: ${run.steps.length} steps done…`);
-    const message = run[part] ? logLine(run, part) : note("");
+    const message = run[part] ? logLine(run[part]) : note("");
     const speedup = part === "cache" && run.calls_reused && run.estimated_speedup ? `, ${run.estimated_speedup.toFixed(2)}× (estimated)` : "";
     message.append(element("div", "", `${sampler}: ${duration(run.total_ms)}${speedup}`));
     return message;
@@ -53,7 +53,8 @@ export class Panel {
     const runs = result?.runs ?? [];
     const notes = [result?.status, result?.note].filter(Boolean);
     const content = (this.shows === "chart" ? charts : messages)(runs, titleOf, this.shows);
-    this.root.replaceChildren(...(result ? notes : ["Queue the workflow to see the result here."]).map(note), ...content);
+    const tallies = (result?.tallies ?? []).map(logLine);
+    this.root.replaceChildren(...(result ? notes : ["Queue the workflow to see the result here."]).map(note), ...tallies, ...content);
     const perLine = Math.max(this.node.size[0], 240) / 7.5;
     const heightOf = (child) =>
       child.matches(".slipstream-run")

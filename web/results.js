@@ -29,10 +29,16 @@ export function addRun(workflowId, nodeId, run) {
   runs.push(run);
 }
 
+export function setTally(workflowId, nodeId, tally) {
+  const result = current(workflowId, nodeId, tally.prompt_id);
+  const others = (result.tallies ?? []).filter(({ node, encoder }) => node !== tally.node || encoder !== tally.encoder);
+  result.tallies = [...others, tally].sort((a, b) => b.encoder.localeCompare(a.encoder));
+}
+
 export function setReport(workflowId, nodeId, report) {
   const earlier = resultsOf(workflowId).get(nodeId);
   if (!report.runs.length && earlier?.runs.length) earlier.note = report.note;
-  else Object.assign(current(workflowId, nodeId, report.prompt_id), { runs: report.runs, note: report.note });
+  else Object.assign(current(workflowId, nodeId, report.prompt_id), { runs: report.runs, tallies: report.encode_caches, note: report.note });
 }
 
 export function setNote(workflowId, nodeId, promptId, note) {

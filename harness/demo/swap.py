@@ -1,4 +1,4 @@
-"""Makes a FLUX or Wan workflow run on the demo models, by swapping only loaders and sizes."""
+"""Makes a FLUX, Qwen-Image or Wan workflow run on the demo models, by swapping only loaders and sizes."""
 
 import copy
 from pathlib import Path
@@ -18,6 +18,7 @@ SIZES = {
     "flux": {"width": 96, "height": 96, "batch_size": 16},
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
 }
+STANDS_IN = {"flux": "flux", "qwen": "flux", "wan": "wan"}  # by a word in the file's name
 SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo", "WanImageToVideo")
 
 
@@ -32,8 +33,10 @@ def on_demo_models(prompt: Prompt) -> Prompt:
             node.update(class_type="DemoCLIPLoader", inputs={})
         elif kind == "VAELoader":
             node.update(class_type="DemoVAELoader", inputs={"family": family})
-        elif kind in ("CLIPVisionLoader", "LoadImage"):
-            node.update(class_type=f"Demo{kind}", inputs={})
+        elif kind == "CLIPVisionLoader":
+            node.update(class_type="DemoCLIPVisionLoader", inputs={})
+        elif kind == "LoadImage":
+            node.update(class_type="DemoLoadImage", inputs={"image": node["inputs"]["image"]})
         elif kind == "FluxKontextImageScale":  # would make it a megapixel
             size = {side: SIZES[family][side] for side in ("width", "height")}
             node["inputs"].update(size, upscale_method="area", crop="center")
@@ -50,10 +53,10 @@ def require_demo_models() -> None:
 
 def _family(prompt: Prompt) -> str:
     files = " ".join(str(node["inputs"].get("unet_name", "")) for node in prompt.values()).lower()
-    families = [family for family in SIZES if family in files]
+    families = list({family for word, family in STANDS_IN.items() if word in files})
     if len(families) != 1:
         raise HarnessError(
             "The demo models stand in for a Load Diffusion Model node whose file is named "
-            "'flux' or 'wan', and this workflow has none, or both."
+            "'flux', 'qwen' or 'wan', and this workflow has none, or several kinds."
         )
     return families[0]

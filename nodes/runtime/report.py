@@ -23,10 +23,11 @@ NOTHING_MEASURED = (
 
 def build_report(graph: Any, node_id: str | None) -> dict[str, Any]:
     """The runs of the samplers upstream of `node_id`, or every run where there is no graph."""
-    runs = journal.current_runs()
+    runs, tallies = journal.current_runs(), journal.current_tallies()
     if graph is not None and node_id is not None:
         before = upstream(lambda key: graph.has_node(key) and graph.get_node(key), node_id)
         runs = [run for run in runs if _lineage(graph, run["sampler_node"]) & before]
+        tallies = [tally for tally in tallies if _lineage(graph, tally["node"]) & before]
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -35,6 +36,7 @@ def build_report(graph: Any, node_id: str | None) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "note": None if runs else NOTHING_MEASURED,
         "runs": [_with_measured_speedup(run, runs) for run in runs],
+        "encode_caches": tallies,
     }
 
 

@@ -89,6 +89,7 @@ class Run:
             self._evaluation = None
         if not evaluation.calls and (self.core_cache or self.budget):
             evaluation.calls = [call.spared(decision) for call in self._last_calls]
+        evaluation.calls.sort(key=lambda call: call.conditioning)  # threads end in any order
         self._last_calls = evaluation.calls
         return denoised
 

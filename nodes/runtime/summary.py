@@ -74,13 +74,16 @@ def _cache_summary(
     )
     if run.core_cache:
         result = f"Warning: it is off, because a later node put {run.core_cache} on this model."
+    message = " ".join([f"{title}: {result}", *notes])
+    idle = not any(call.decision.reuse for call in run.timeline.calls())
     return {
         "name": cache.name,
         "settings": asdict(cache),
         "polynomial": polynomial or None,
         "signal": next(iter(run.spans.polynomials.values()), None) if run.spans else None,
         "memory": room and asdict(room),
-        "message": " ".join([f"{title}: {result}", *notes]),
+        "message": message,
+        "warning": idle or "Warning:" in message,
     }
 
 
@@ -104,6 +107,7 @@ def _parallel_summary(run: Run, model: Any) -> dict[str, Any] | None:
         "communication_share": share,
         "peak_memory_bytes": [peaks.get(rank) for rank in range(len(devices))],
         "message": message,
+        "warning": share > 0.5,
     }
 
 

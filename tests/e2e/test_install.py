@@ -86,7 +86,7 @@ def test_the_readmes_command_never_replaces_an_old_torch(scripts, tmp_path):
     assert "torch>=2.7.1" in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_installed_command_links_the_pack_and_runs_the_demo(
     repository, comfyui, scripts, tmp_path, route
 ):

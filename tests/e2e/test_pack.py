@@ -30,7 +30,7 @@ def our_nodes(server):
 def test_every_input_has_a_tooltip(server):
     for name, node in our_nodes(server).items():
         for field, (_, options) in (
-            node["input"]["required"] | node["input"].get("optional", {})
+            node["input"].get("required", {}) | node["input"].get("optional", {})
         ).items():
             assert options.get("tooltip"), f"{name}.{field}"
 
@@ -40,7 +40,7 @@ def test_released_nodes_keep_their_inputs_in_order(server):
     nodes = our_nodes(server)
     for name, released in json.loads((SAMPLES / "nodes_v1.json").read_bytes()).items():
         order = nodes[name]["input_order"]
-        assert order["required"] == released["required"]
+        assert order.get("required", []) == released["required"]
         assert order.get("optional", [])[: len(released["optional"])] == released["optional"]
         assert nodes[name]["output"][: len(released["output"])] == released["output"]
 

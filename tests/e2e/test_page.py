@@ -16,14 +16,19 @@ expect.set_options(timeout=15_000)
 
 @pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes2"])
 def opened(request, browser, server, pytestconfig):
-    with browser.new_context(viewport={"width": 1500, "height": 900}) as context:
+    with browser.new_context(
+        viewport={"width": 1500, "height": 900}, reduced_motion="reduce"
+    ) as context:
         yield ComfyPage(
             context.new_page(), server, request.param, pytestconfig.getoption("--screenshots")
         )
 
 
 @pytest.fixture
-def comfy(opened):
+def comfy(opened, request):
+    is_repeat = opened.vue_nodes and request.node.get_closest_marker("classic_is_enough")
+    if is_repeat and not request.config.getoption("--thorough"):
+        pytest.skip("runs under Nodes 2.0 with --thorough")
     yield opened
     errors, opened.errors[:] = list(opened.errors), []
     assert errors == []
@@ -89,6 +94,7 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
         assert page.text.startswith(f"# {node['display_name']}\n")
 
 
+@pytest.mark.classic_is_enough
 def test_every_template_opens_from_the_browser(comfy, server):
     for path in sorted(WORKFLOWS.glob("*.json")):
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
@@ -143,6 +149,7 @@ def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
 
 
 @pytest.mark.parametrize(("steps", "theme"), [(4, "dark"), (200, "light")])
+@pytest.mark.classic_is_enough
 def test_few_and_many_steps_in_both_themes(comfy, demo, steps, theme):
     set_theme = "(name) => app.extensionManager.setting.set('Comfy.ColorPalette', name)"
     comfy.page.evaluate(set_theme, theme)
@@ -162,6 +169,7 @@ def test_few_and_many_steps_in_both_themes(comfy, demo, steps, theme):
     comfy.page.evaluate(set_theme, "dark")
 
 
+@pytest.mark.classic_is_enough
 def test_two_samplers_give_a_measured_speedup_and_titles_stay_text(comfy, demo):
     workflow, title = demo("flux_cached_vs_uncached", 20), "<img src=x onerror=alert(1)> 猫"
     ui_node(workflow, "KSampler")["title"] = title
@@ -198,6 +206,18 @@ def test_inside_a_subgraph(comfy, demo):
     comfy.screenshot("subgraph")
 
 
+def test_the_encode_cache_shows_its_hits(comfy, demo):
+    workflow = demo("qwen_edit_encode_cache", 2)
+    for index, node in enumerate(n for n in workflow["nodes"] if n["type"] == "DemoLoadImage"):
+        node["widgets_values"] = [f"{workflow['id']} {index}"]
+    comfy.load(workflow)
+    comfy.queue()
+    for kind in ("SlipstreamEncodeCache", REPORT):
+        comfy.look_at(kind)
+        expect(comfy.panel(kind)).to_contain_text("Encode Cache (vae): 3 reused, 3 encoded")
+        comfy.screenshot(f"encode-{kind}")
+
+
 def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
     workflow = demo("flux_cache_dit", 3)
     for kind in (TIMING, REPORT):
@@ -211,6 +231,7 @@ def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
     comfy.screenshot("nothing-skipped")
 
 
+@pytest.mark.classic_is_enough
 def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
     workflow = demo("flux_cache_dit")
     comfy.load(workflow)
@@ -261,6 +282,7 @@ def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
         ),
     ],
 )
+@pytest.mark.classic_is_enough
 def test_replacing_an_old_node(comfy, demo, kind, widgets, expected):
     comfy.load(with_old_node(demo("flux_teacache", 20), kind, widgets))
     replace = comfy.page.get_by_role("button", name="Replace Node")

@@ -47,10 +47,10 @@ def queue(own, example):
 @pytest.mark.parametrize("name", ["flux_sequence_parallel", "wan_sequence_parallel"])
 def test_the_examples_on_two_cpu_ranks(own, example, tmp_path, name):
     frames, runs = [], []
+    latent = "EmptySD3LatentImage" if "flux" in name else "EmptyHunyuanLatentVideo"
+    small = ("KSampler.steps=12", f"{latent}.batch_size=1")
     for folder, overrides in (("alone", ()), ("spread", [TWO_RANKS])):
-        result = run_prompt(
-            own.client, example(name, "KSampler.steps=12", *overrides), tmp_path / folder
-        )
+        result = run_prompt(own.client, example(name, *small, *overrides), tmp_path / folder)
         frames.append(result_frames(result, tmp_path / folder))
         runs += result["runs"]
     assert runs[0]["parallel"] is None

@@ -107,6 +107,7 @@ def test_cuda_graphs_give_way_and_say_so():
     assert "Warning: CUDA graphs cannot skip" in sample(teacache(model), WAN)[1]["cache"]["message"]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler on the CPU")
 def test_inductor(backend):
     model = specimen_model(WAN)

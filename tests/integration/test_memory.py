@@ -10,13 +10,6 @@ from support.models import cache_dit, empty_latent, sample, shared_model, teacac
 SIDE = 14  # 49 tokens a frame: a size that no weight has
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_scans():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 def hidden_tensors():
     tensors = (o for o in gc.get_objects() if type(o) is torch.Tensor and o.shape[1:] == (49, 128))
     return len({tensor.untyped_storage().data_ptr() for tensor in tensors})

@@ -37,13 +37,6 @@ def cached_bytes():
     return sum(storages.values())
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_scans():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @pytest.mark.parametrize("name", ZOO)
 def test_the_estimate_covers_what_is_held(cached, name):
     held = []

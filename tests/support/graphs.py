@@ -26,7 +26,7 @@ def ui_on_demo_models(name, prompt):
     """An example in UI format, with the loaders and sizes of its demo `prompt`."""
     workflow = json.loads((WORKFLOWS / f"{name}.json").read_bytes())
     for node in workflow["nodes"]:
-        if "Loader" in node["type"] or node["type"].startswith("Empty"):
+        if "Load" in node["type"] or node["type"].startswith("Empty"):
             demo = prompt[str(node["id"])]
             values = list(demo["inputs"].values())
             node.update(type=demo["class_type"], widgets_values=values, properties={})

@@ -12,6 +12,7 @@ SETTINGS = {
 class ComfyPage:
     def __init__(self, page, server, vue_nodes, screenshots):
         self.page, self.server, self.errors = page, server, []
+        self.vue_nodes = vue_nodes
         self._name = "nodes2" if vue_nodes else "classic"
         self._screenshots = screenshots
         server.client.request(

@@ -1,5 +1,6 @@
 """Loaders whose results go where ComfyUI's CLIP, CLIP_VISION, VAE and input image go."""
 
+import zlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,9 +10,11 @@ from comfy_api.latest import ComfyExtension, io
 
 from . import codec, words
 
+LARGEST_SIDE = 512
+
 
 class TextEncoder:
-    def tokenize(self, text: str) -> str:
+    def tokenize(self, text: str, **_: Any) -> str:
         return text
 
     def encode_from_tokens_scheduled(self, text: str) -> list[Any]:
@@ -28,6 +31,9 @@ class Autoencoder:
         self._format = formats.Wan21() if self._is_video else formats.Flux()
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        if pixels.shape[1] > LARGEST_SIDE:  # Qwen's nodes scale every reference to a megapixel
+            pixels = torch.nn.functional.interpolate(pixels.movedim(-1, 1), 96, mode="area")
+            pixels = pixels.movedim(1, -1)
         latent = codec.encode_video(pixels)[None] if self._is_video else codec.encode(pixels)
         return self._format.process_out(latent)
 
@@ -59,13 +65,15 @@ class DemoLoadImage(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         outputs = [io.Image.Output(), io.Mask.Output()]
-        return io.Schema("DemoLoadImage", category="demo", outputs=outputs)
+        inputs = [io.String.Input("image", tooltip="Each name gives a picture of its own.")]
+        return io.Schema("DemoLoadImage", category="demo", inputs=inputs, outputs=outputs)
 
     @classmethod
-    def execute(cls) -> io.NodeOutput:
-        latent = torch.randn(1, 16, 12, 12, generator=torch.Generator().manual_seed(0))
-        image = codec.decode(latent * 0.3)
-        return io.NodeOutput(image, torch.zeros(image.shape[:3]))
+    def execute(cls, image: str) -> io.NodeOutput:
+        generator = torch.Generator().manual_seed(zlib.crc32(image.encode()))
+        latent = torch.randn(1, 16, 12, 12, generator=generator)
+        pixels = codec.decode(latent * 0.3)
+        return io.NodeOutput(pixels, torch.zeros(pixels.shape[:3]))
 
 
 class DemoCLIPLoader(io.ComfyNode):

@@ -1,0 +1,102 @@
+"""Encoded images in RAM, found by content, of which the least recently used go first."""
+
+import threading
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from cachetools import LRUCache
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdRef
+from xxhash import xxh3_128_digest
+
+ENTRY_BYTES = 2048  # a key and its bookkeeping, so that tiny results cannot pile up
+PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Tensors and plain data by content. Any other object by identity, without keeping it alive."""
+    if isinstance(value, torch.Tensor):
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8)
+        return tuple(value.shape), value.dtype, xxh3_128_digest(data.numpy())
+    if isinstance(value, Mapping):
+        return tuple((name, fingerprint(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, PLAIN):
+        return value
+    try:
+        return WeakIdRef(value)
+    except TypeError:
+        return repr(value)
+
+
+class Key(NamedTuple):
+    encoder: Hashable
+    item: Hashable
+
+
+@dataclass(frozen=True)
+class _Kept:
+    tensor: torch.Tensor
+    home: torch.device
+
+
+@dataclass(frozen=True)
+class Entry:
+    kept: Any
+    size: int
+    milliseconds: float  # what encoding it took
+
+    @classmethod
+    def of(cls, result: Any, milliseconds: float) -> "Entry":
+        def keep(tensor: torch.Tensor) -> _Kept:
+            return _Kept(tensor.detach().to("cpu", copy=True), tensor.device)
+
+        kept = tree_map_only(torch.Tensor, keep, result)
+        size = sum(leaf.tensor.nbytes for leaf in tree_leaves(kept) if isinstance(leaf, _Kept))
+        return cls(kept, size + ENTRY_BYTES, milliseconds)
+
+    def copy(self) -> Any:
+        return tree_map_only(_Kept, lambda kept: kept.tensor.to(kept.home, copy=True), self.kept)
+
+
+class Store:
+    def __init__(self) -> None:
+        self._entries: LRUCache[Key, Entry] = LRUCache(0)
+        self._lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        return int(self._entries.currsize)
+
+    @property
+    def limit(self) -> int:
+        return int(self._entries.maxsize)
+
+    def resize(self, limit: int) -> None:
+        """Also drops what came from encoders that are gone."""
+        with self._lock:
+            old, self._entries = self._entries, LRUCache(limit, lambda entry: entry.size)
+        while old:
+            key, entry = old.popitem()  # oldest first, so the order stays
+            if _is_alive(key.encoder):
+                self.put(key, entry)
+
+    def get(self, key: Key) -> Entry | None:
+        with self._lock:
+            return self._entries.get(key)
+
+    def put(self, key: Key, entry: Entry) -> bool:
+        """Whether it fits."""
+        with self._lock:
+            if fits := entry.size <= self.limit:
+                self._entries[key] = entry
+        return fits
+
+
+def _is_alive(part: Hashable) -> bool:
+    if isinstance(part, tuple):
+        return all(map(_is_alive, part))
+    return not isinstance(part, WeakIdRef) or part() is not None

@@ -1,0 +1,174 @@
+"""Copies of a VAE, a CLIP_VISION and a CLIP, of the same classes, that look before they encode."""
+
+import copy
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ..twins import twin
+from .lookup import Lookup
+
+NO_TOWER = "it has no vision tower, so there is nothing to cache. Leave clip unconnected"
+HOOKED = "hook LoRAs change its weights as it runs, so it was left uncached"
+REPLACED = "another pack has replaced its {}, so it was left uncached"
+NOT_OPTIONS = ("patcher", "size", "slipstream_lookup")  # ComfyUI fills in `size` when asked
+
+
+def _patches(patcher: Any) -> list[Any]:
+    names = ("patches_uuid", "object_patches", "injections", "load_device")
+    values = [getattr(patcher, name, None) for name in names]
+    return [str(values[0]), *values[1:]]  # a UUID counts by its value
+
+
+def _identity(encoder: Any) -> list[Any]:
+    """Its network is among its attributes, and so are its options."""
+    options = {name: value for name, value in vars(encoder).items() if name not in NOT_OPTIONS}
+    return [type(encoder), options, _patches(getattr(encoder, "patcher", None))]
+
+
+def _picked(batch: torch.Tensor, positions: list[int]) -> torch.Tensor:
+    return batch if len(positions) == len(batch) else batch[positions]
+
+
+class Caching:
+    slipstream_lookup: Lookup
+    methods: tuple[str, ...]
+
+
+class CachingVAE(Caching):
+    methods = ("encode", "encode_tiled")
+
+    def encode(self, pixel_samples: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._looked_up("encode", pixel_samples, args, kwargs)
+
+    def encode_tiled(self, pixel_samples: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._looked_up("encode_tiled", pixel_samples, args, kwargs)
+
+    def _looked_up(self, method: str, pixels: torch.Tensor, args: Any, kwargs: Any) -> Any:
+        def encode(batch: torch.Tensor) -> Any:
+            return getattr(super(CachingVAE, self), method)(batch, *args, **kwargs)
+
+        results = partial(self.slipstream_lookup.results, [_identity(self), method, args, kwargs])
+        # A video VAE mixes its frames, and so may one that we know nothing about.
+        is_still = getattr(self, "latent_dim", None) == 2 or getattr(self, "not_video", False)
+        if not is_still or len(pixels) <= 1:
+            return results([pixels], lambda _: [encode(pixels)])[0]
+        return torch.cat(results(pixels.split(1), lambda at: encode(_picked(pixels, at)).split(1)))
+
+
+class CachingVision(Caching):
+    methods = ("encode_image",)
+
+    def encode_image(self, image: torch.Tensor, crop: bool = True, **kwargs: Any) -> Any:
+        def encode(positions: list[int]) -> list[Any]:
+            output = inner(_picked(image, positions), crop=crop, **kwargs)
+            fields = [_row(vars(output), i, len(positions)) for i in range(len(positions))]
+            return [(type(output), row) for row in fields]
+
+        inner = super().encode_image  # type: ignore[misc]
+        identity = [_identity(self), crop, kwargs]
+        results = self.slipstream_lookup.results(identity, image.split(1), encode)
+        output, rows = results[0][0](), [row for _, row in results]
+        vars(output).update({name: _joined([row[name] for row in rows]) for name in rows[0]})
+        return output
+
+
+def _row(fields: dict[str, Any], index: int, count: int) -> dict[str, Any]:
+    for name, value in fields.items():
+        if isinstance(value, torch.Tensor | list) and len(value) != count:
+            raise ValueError(
+                f"Per-Image Encode Cache cannot divide this vision encoder's {name} among its "
+                "images. Connect the encoder directly."
+            )
+    return {
+        name: value[index : index + 1] if isinstance(value, torch.Tensor | list) else value
+        for name, value in fields.items()
+    }
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    return torch.cat(parts) if torch.is_tensor(parts[0]) else parts[0]
+
+
+class CachingCLIP(Caching):
+    methods = ("encode_from_tokens", "generate")
+    cond_stage_model: Any
+    patcher: Any
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        """So that a LoRA loader after the node keeps the cache."""
+        plain = super().clone(*args, **kwargs)  # type: ignore[misc]
+        return _as(CachingCLIP, plain, self.slipstream_lookup)
+
+    def encode_from_tokens_scheduled(self, *args: Any, **kwargs: Any) -> Any:
+        if self.patcher.forced_hooks is not None:
+            self.slipstream_lookup.report(0, 0, 0.0, HOOKED)
+        return super().encode_from_tokens_scheduled(*args, **kwargs)  # type: ignore[misc]
+
+    def encode_from_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_cached_towers("encode_from_tokens", args, kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_cached_towers("generate", args, kwargs)
+
+    def _with_cached_towers(self, method: str, args: Any, kwargs: Any) -> Any:
+        view: Any = copy.copy(self)
+
+        def load_model(*args: Any, **kwargs: Any) -> Any:
+            # Only now does the shared model have this call's options and object patches.
+            patcher = type(self).load_model(self, *args, **kwargs)  # type: ignore[attr-defined]
+            view.cond_stage_model = _with_towers(self.cond_stage_model, self._preprocess_embed)
+            return patcher
+
+        if self.patcher.forced_hooks is None:
+            view.load_model = load_model
+        try:
+            return getattr(super(CachingCLIP, view), method)(*args, **kwargs)
+        finally:
+            vars(view).clear()  # it refers to itself, and would keep the model alive
+
+    def _preprocess_embed(self, tower: Any, embed: Any, *args: Any, **kwargs: Any) -> Any:
+        identity = [tower, _patches(self.patcher), args, kwargs]
+        return self.slipstream_lookup.results(
+            identity, [embed], lambda _: [tower.preprocess_embed(embed, *args, **kwargs)]
+        )[0]
+
+
+def _with_towers(module: Any, preprocess_embed: Callable[..., Any]) -> Any:
+    """A twin in which each vision tower calls `preprocess_embed`; `module`, if it has none."""
+    if hasattr(module, "preprocess_embed"):
+        return twin(module, preprocess_embed=partial(preprocess_embed, module))
+    children = {
+        name: changed
+        for name, child in module.named_children()
+        if (changed := _with_towers(child, preprocess_embed)) is not child
+    }
+    return twin(module, children) if children else module
+
+
+def cached_encoder(encoder: Any, lookup: Lookup) -> Any:
+    kind = {"vae": CachingVAE, "clip": CachingCLIP, "clip_vision": CachingVision}[lookup.encoder]
+    warning = next((REPLACED.format(name) for name in kind.methods if name in vars(encoder)), None)
+    if kind is CachingCLIP:
+        modules = getattr(encoder, "cond_stage_model", torch.nn.Module()).modules()
+        warning = warning if any(hasattr(m, "preprocess_embed") for m in modules) else NO_TOWER
+    if warning:
+        lookup.report(0, 0, 0.0, warning)
+        return encoder
+    return _as(kind, copy.copy(encoder), lookup)
+
+
+def _as(kind: type[Caching], encoder: Any, lookup: Lookup) -> Any:
+    if not isinstance(encoder, kind):  # of two such nodes in a row, the later wins
+        encoder.__class__ = _subclass(kind, encoder.__class__)
+    encoder.slipstream_lookup = lookup
+    return encoder
+
+
+@cache
+def _subclass(kind: type, original: type) -> type:
+    return type(original.__name__, (kind, original), {})

@@ -1,0 +1,86 @@
+"""Answers an encoder's call from the store, and encodes only the items that are not in it."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ....cache_backends.encodings import Entry, Key, Store, fingerprint
+from .. import journal
+from ..events import Audience
+
+RANDOM = "it draws random samples, so it was left uncached"
+TOO_LARGE = "a result is larger than the whole store. Raise max_size_mb"
+
+_stores: dict[str | None, Store] = {}  # by node, so that a store outlasts the node's outputs
+
+
+def store_for(node: str | None, limit: int) -> Store:
+    own = _stores.setdefault(node, Store())
+    for store in _stores.values():  # frees what a deleted node kept for encoders that are gone
+        store.resize(limit if store is own else store.limit)
+    return own
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One of a node's encoders."""
+
+    store: Store
+    node: str | None
+    encoder: str  # the node's input
+
+    def results(
+        self, identity: Any, items: Sequence[Any], encode: Callable[[list[int]], list[Any]]
+    ) -> list[Any]:
+        """One result for each item. `encode` gives those of the items at some positions."""
+        started, encoder = time.perf_counter(), fingerprint(identity)
+        keys = [Key(encoder, fingerprint(item)) for item in items]
+        entries = [self.store.get(key) for key in keys]
+        results = [entry and entry.copy() for entry in entries]
+        missing = [index for index, entry in enumerate(entries) if entry is None]
+        encoding_ms, warning = 0.0, None
+        if missing:
+            fresh, encoding_ms, is_random = _watched(encode, missing)
+            warning = RANDOM if is_random else None
+            for index, result in zip(missing, fresh, strict=True):
+                results[index] = result
+                if is_random:
+                    continue
+                if not self.store.put(keys[index], Entry.of(result, encoding_ms / len(missing))):
+                    warning = TOO_LARGE
+        own_ms = (time.perf_counter() - started) * 1000 - encoding_ms
+        saved_ms = sum(entry.milliseconds for entry in entries if entry) - own_ms
+        self.report(len(items) - len(missing), len(missing), saved_ms, warning)
+        return results
+
+    def report(self, hits: int, misses: int, saved_ms: float, warning: str | None) -> None:
+        tally = journal.tally_encodings(
+            self.node, self.encoder, hits, misses, saved_ms, self.store.size, warning
+        )
+        Audience(self.node).send("encode", tally)
+
+
+def _watched(
+    encode: Callable[[list[int]], list[Any]], positions: list[int]
+) -> tuple[list[Any], float, bool]:
+    """Also how long that took, and whether it drew random numbers."""
+    before, started = _random_states(), time.perf_counter()
+    results = encode(positions)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elapsed_ms = (time.perf_counter() - started) * 1000
+    return results, elapsed_ms, not all(map(torch.equal, before, _random_states()))
+
+
+def _random_states() -> list[torch.Tensor]:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states += torch.cuda.get_rng_state_all()
+    if torch.xpu.is_available():
+        states += torch.xpu.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        states.append(torch.mps.get_rng_state())
+    return states
