@@ -19,6 +19,9 @@ from .kriging import Rules
 from .pacing import Course, Pacer
 
 WINDOW = 4  # real evaluations that an estimate rests on
+# The share of a small change of the latent that a model takes for noise. It lies between 0, where
+# the denoised latent follows the change, and 1, where it ignores it.
+NOISE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,19 @@ class Forecaster:
             answer, decision = self._forecast(index), Decision(Reason.FORECAST)
         else:
             debt = self._debt(index)
-            at = x if debt is None else x + (debt if self._mask is None else debt * self._mask**2)
+            at = x if debt is None else x + self._masked(debt)
             answer = (at - evaluate(at)) / sigma
             decision = Decision(Reason.BUDGET, self._learn(index, answer))
+            if (revised := self._debt(index)) is not None:
+                # The answer was for a latent that has just proved to be off by this much.
+                off = self._masked(revised if debt is None else revised - debt)
+                answer = self._answers[index] = answer.add(off, alpha=NOISE_SHARE / sigma)
         if index == len(course) - 1 and (debt := self._debt(index + 1)) is not None:
             answer = answer + debt / course.response[-1, -1]
         return x - sigma * answer, decision
+
+    def _masked(self, change: torch.Tensor) -> torch.Tensor:
+        return change if self._mask is None else change * self._mask**2
 
     def _known(self, index: int) -> list[int]:
         start = max((restart for restart in self._course.restarts if restart <= index), default=0)

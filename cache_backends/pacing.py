@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 LEAST_EVALUATIONS = 6
-EARLY = 1.2  # above 1, steps count for more early on, where the composition is settled
-BLEND = 0.55  # the share of the noise removed, as against the steps taken, in the pace
+BLEND = 0.45  # the share of the noise removed, as against the steps taken, in the pace
 ADAPT = 0.12  # how strongly a larger miss than usual shortens the next gap
 
 
@@ -44,7 +43,7 @@ class Pacer:
     def __init__(self, course: Course, budget: int) -> None:
         self._required = sorted(course.required())
         self._left = budget
-        steps = np.linspace(0, 1, len(course)) ** (1 / EARLY)
+        steps = np.linspace(0, 1, len(course))
         self._places = (1 - BLEND) * steps + BLEND * np.maximum.accumulate(course.time_axes()[1])
         # An evaluation that the result hardly depends on, as dpm_2's first of two, is a poor buy.
         weights = np.abs(course.response[-1])

@@ -10,8 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .host import PACK_ROOT, PINNED
+from .host import DEFAULT_VERSION, PACK_ROOT, PINNED
 from .links import link_folder
+
+# Without --thorough: what meets ComfyUI's own code, in one precision.
+ON_OLDER_COMFYUI = (
+    "not (bf16 or test_memory or test_compile or test_any_settings or test_auto_cache)"
+)
 
 
 def _module(*command: str, cwd: Path = PACK_ROOT) -> bool:
@@ -34,20 +39,22 @@ def _mypy() -> bool:
 
 
 def main(arguments: list[str]) -> int:
-    if arguments:
+    if arguments not in ([], ["--thorough"]):
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
-    pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider")
+    pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider", *arguments)
     in_process = ("tests/integration", "tests/parity")
     slowest = ("tests/e2e/test_install.py", "tests/e2e/test_page.py")
+    on_older = in_process if arguments else ("tests/integration", "-k", ON_OLDER_COMFYUI)
+    older = [version for version in PINNED if version != DEFAULT_VERSION]
     checks: list[Callable[[], bool]] = [
         partial(_module, "ruff", "check"),
         partial(_module, "ruff", "format", "--check"),
-        pytest(*slowest),  # the longest start first
-        pytest("tests/e2e", *(f"--ignore={path}" for path in slowest)),
-        *(pytest(f"--comfyui={version}", *in_process) for version in PINNED),
+        pytest("tests/e2e", *(f"--ignore={path}" for path in slowest)),  # the longest start first
+        pytest(*in_process, "tests/unit"),
+        pytest(*slowest),
         pytest("tests/parallel"),
+        *(pytest(f"--comfyui={version}", *on_older) for version in older),
         _mypy,
-        pytest("tests/unit"),
         pytest("tests/gpu"),
     ]
     with ThreadPoolExecutor(2) as two_at_a_time:

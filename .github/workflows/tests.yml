@@ -24,7 +24,7 @@ jobs:
   comfyui-master:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -32,4 +32,4 @@ jobs:
           python-version: "3.12"
       - run: git clone --depth 1 https://github.com/Comfy-Org/ComfyUI "$RUNNER_TEMP/ComfyUI"
       - run: pip install -r "$RUNNER_TEMP/ComfyUI/requirements.txt" -e ".[test]"
-      - run: pytest -q --comfyui="$RUNNER_TEMP/ComfyUI"
+      - run: pytest -q --thorough --comfyui="$RUNNER_TEMP/ComfyUI"

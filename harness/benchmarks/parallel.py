@@ -71,17 +71,14 @@ def _rows(alone: Any, models: dict[str, Any], tokens: int, rounds: int) -> list[
     for model in (alone, *models.values()):
         job(model, latent[..., :8], 2)(lambda *_: None)  # loads and warms up
     measured = speedups(jobs, rounds, clock_for(alone.load_device).wait)
-    runs = {
-        run["cache"]["name"] if run["cache"] else "plain": run for run in journal.current_runs()
-    }
     rows = []
     for name in models:
-        run = runs[name]
+        # Alone, because in lockstep a run's time includes the other jobs' turns.
+        jobs[name](lambda *_: None)
+        run = journal.current_runs()[-1]
         target = [f"{TARGETS[name]}x", "yes" if measured[name] >= TARGETS[name] else "NO"]
-        blocks, share = (
-            f"{run['blocks_run']} of {run['blocks_total']}",
-            run["parallel"]["communication_share"],
-        )
+        blocks = f"{run['blocks_run']} of {run['blocks_total']}"
+        share = run["parallel"]["communication_share"]
         figures = [str(tokens), name, blocks, f"{measured[name]:.2f}x", f"{share:.0%}"]
         rows.append(figures + (target if tokens >= LONG else ["", ""]))
     return rows

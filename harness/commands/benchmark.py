@@ -1,4 +1,4 @@
-"""Measure speed-ups and overheads, on random-weight models in this process."""
+"""Measure speed-ups and overheads, on random-weight models, or run a soak test."""
 
 import argparse
 from pathlib import Path
@@ -9,21 +9,34 @@ from .connection import count
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--devices", help="measure sequence parallelism on these instead, such as cpu,cpu")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--devices", help="measure sequence parallelism on these instead, such as cpu,cpu")
+    instead("--encode", action="store_true", help="measure Per-Image Encode Cache instead")
+    instead("--soak", action="store_true", help="queue 200 mixed prompts on one server instead")
     add("--tokens", type=count, action="append", help="with --devices: only this length")
     add("--comfyui", type=Path, metavar="DIR", help="your ComfyUI; run this with its Python")
     add("--cpu", action="store_true", help="sample on the CPU even where there is a GPU")
     add("--rounds", type=count, default=9, help="runs of each variant (default: %(default)s)")
     add("--width", type=int, help="a multiple of 128 (default: 512, or 1536 on a GPU)")
-    add("--pixels", type=int, help="the picture's side (default: 192, or 1024 on a GPU)")
+    add(
+        "--pixels",
+        type=int,
+        help="the picture's side (default: 192; 1024 on a GPU or with --encode)",
+    )
 
 
 def execute(flags: argparse.Namespace) -> int:
+    if flags.soak:
+        from ..benchmarks import soak
+
+        return int(not soak.run_benchmark(find_host(flags.comfyui), flags.cpu))
     from ..library import import_comfyui
 
     import_comfyui(find_host(flags.comfyui).root, flags.cpu or "cpu" in (flags.devices or ""))
-    from ..benchmarks import caches, parallel
+    from ..benchmarks import caches, encode, parallel
 
+    if flags.encode:
+        return int(not encode.run_benchmark(flags.rounds, flags.pixels))
     if flags.devices:
         return int(
             not parallel.run_benchmark(flags.rounds, flags.width, flags.devices, flags.tokens)

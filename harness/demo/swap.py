@@ -1,4 +1,4 @@
-"""Makes a FLUX, Qwen-Image or Wan workflow run on the demo models, by swapping only loaders and sizes."""
+"""Makes a FLUX, Qwen-Image or Wan workflow run on the demo models: swaps loaders and sizes."""
 
 import copy
 from pathlib import Path

@@ -18,7 +18,7 @@ class HostClock:
         self._peak = 0
 
     def device_name(self) -> str:
-        return f"{platform.machine()} {self.device.type}, {torch.get_num_threads()} threads"
+        return f"{platform.machine()} {self.device.type}, threads: {torch.get_num_threads()}"
 
     def note_memory(self) -> None:
         self._peak = max(self._peak, self._process.memory_info().rss)

@@ -95,7 +95,7 @@ def support_table():
                 name,
                 "generic path" if isinstance(family, Generic) else "yes",
                 family.default_signal.value.replace("_", " "),
-                f"`{specimen.polynomials}`" if specimen.polynomials else "none",
+                specimen.polynomials or "none",
                 "yes" if family.sharding else "no",
             ]
         )

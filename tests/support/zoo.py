@@ -103,9 +103,9 @@ ZOO = {
     "Lumina2": Specimen("Lumina2", LUMINA, polynomials="lumina_2"),
     "Z-Image": Specimen("ZImage", Z_IMAGE),
     "HiDream-I1": Specimen(
-        "HiDream", HIDREAM, {"conditioning_llama3": seeded(1, 4, 5, TEXT)}, "hidream_i1_*"
+        "HiDream", HIDREAM, {"conditioning_llama3": seeded(1, 4, 5, TEXT)}, "by file name"
     ),
-    "Wan 2.1 and 2.2 T2V, I2V, 5B": Specimen("WAN21_T2V", WAN, polynomials="wan2.1_*_ret_mode"),
+    "Wan 2.1 and 2.2 T2V, I2V, 5B": Specimen("WAN21_T2V", WAN, polynomials="for 2.1 only"),
     "Wan VACE": Specimen("WAN21_Vace", WAN | {"vace_layers": 2, "vace_in_dim": 96}, VACE),
     "Wan Fun Camera": Specimen(
         "WAN22_Camera", WAN, {"camera_conditions": seeded(1, 24, 2, 64, 64)}

@@ -1,0 +1,101 @@
+"""What Per-Image Encode Cache costs on a hit and on a miss, and whether it keeps to its limit."""
+
+import logging
+import statistics
+import time
+from typing import Any
+
+import comfy.model_management
+import psutil
+import torch
+
+from ...nodes.encode_cache import EncodeCache
+from ...nodes.runtime import journal
+from ...nodes.runtime.clock import clock_for
+from ..progress import say
+from ..tables import markdown_table
+from .encoders import image_vae
+
+MOST_FOR_A_HIT, MOST_FOR_A_MISS = 0.05, 0.03
+IMAGES, LIMIT_MB, SMALL_SIDE = 1000, 4, 128
+
+
+def _seconds(vae: Any, image: torch.Tensor) -> float:
+    started = time.perf_counter()
+    vae.encode(image)
+    clock_for(vae.device).wait()
+    return time.perf_counter() - started
+
+
+def _costs(rounds: int, side: int) -> list[list[str]]:
+    """A miss is timed around the encoding inside it, since two encodings differ by more than 3%."""
+    vae = image_vae()
+    inside: list[float] = []
+
+    class Timed(type(vae)):  # type: ignore[misc]
+        def encode(self, image: torch.Tensor) -> Any:
+            started = time.perf_counter()
+            latent = super().encode(image)
+            clock_for(self.device).wait()
+            inside.append(time.perf_counter() - started)
+            return latent
+
+    vae.__class__ = Timed
+    cached = EncodeCache.execute(vae)[0]
+    cached.encode(torch.rand(1, 64, 64, 3))  # loads and warms up
+    misses, hits = [], []
+    for _ in range(rounds):
+        image = torch.rand(1, side, side, 3)
+        misses.append(_seconds(cached, image) - inside[-1])
+        hits.append(_seconds(cached, image.clone()))
+    encoding = statistics.median(inside[1:])
+    rows = [[f"Encoding {side} px", f"{encoding * 1000:.0f} ms", "", ""]]
+    for name, times, most in (
+        ("A hit", hits, MOST_FOR_A_HIT),
+        ("A miss adds", misses, MOST_FOR_A_MISS),
+    ):
+        cost = statistics.median(times)
+        measured = f"{cost * 1000:.1f} ms, {cost / encoding:.2%}"
+        rows.append(
+            [name, measured, f"under {most:.0%}", "yes" if cost < most * encoding else "NO"]
+        )
+    return rows
+
+
+def _memory() -> list[list[str]]:
+    vae = EncodeCache.execute(image_vae(32, 1), max_size_mb=LIMIT_MB)[0]
+    stored, resident = [], []
+    for _ in range(IMAGES):
+        latent = vae.encode(torch.rand(1, SMALL_SIDE, SMALL_SIDE, 3))
+        stored.append(journal.current_tallies()[-1]["stored_bytes"] / 1e6)
+        resident.append(psutil.Process().memory_info().rss / 1e6)
+    third = IMAGES // 3  # by when the store is full
+    growth = min(resident[-third:]) - min(resident[third : 2 * third])
+    return [
+        [
+            f"Most stored, of {IMAGES * latent.nbytes / 1e6:.0f} MB from {IMAGES} images",
+            f"{max(stored):.2f} MB",
+            f"at most {LIMIT_MB} MB",
+            "yes" if max(stored) <= LIMIT_MB else "NO",
+        ],
+        [
+            "The process's growth once it is full",
+            f"{growth:+.1f} MB",
+            f"under {LIMIT_MB} MB",
+            "yes" if growth < LIMIT_MB else "NO",
+        ],
+    ]
+
+
+@torch.inference_mode()
+def run_benchmark(rounds: int, pixels: int | None) -> bool:
+    """Prints a table, and returns whether every target was met."""
+    logging.getLogger("slipstream").setLevel(logging.ERROR)
+    say(f"Encoding {IMAGES} images")
+    memory = _memory()
+    say("Timing hits and misses")
+    rows = _costs(rounds, pixels or 1024) + memory
+    print(markdown_table(["What", "Measured", "Target", "Met"], rows))
+    device = clock_for(comfy.model_management.get_torch_device()).device_name()
+    print(f"\nA VAE of FLUX's size with random weights, median of {rounds} rounds, on {device}.")
+    return all(row[-1] != "NO" for row in rows)
