@@ -19,7 +19,7 @@ def fingerprint(value: Any) -> Hashable:
     """Tensors and plain data by content. Any other object by identity, without keeping it alive."""
     if isinstance(value, torch.Tensor):
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8)
-        return tuple(value.shape), value.dtype, xxh3_128_digest(data.numpy())
+        return tuple(value.shape), value.dtype, xxh3_128_digest(data.numpy().data)
     if isinstance(value, Mapping):
         return tuple((name, fingerprint(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
@@ -76,13 +76,17 @@ class Store:
         return int(self._entries.maxsize)
 
     def resize(self, limit: int) -> None:
-        """Also drops what came from encoders that are gone."""
         with self._lock:
             old, self._entries = self._entries, LRUCache(limit, lambda entry: entry.size)
         while old:
             key, entry = old.popitem()  # oldest first, so the order stays
             if _is_alive(key.encoder):
                 self.put(key, entry)
+
+    def tidy(self) -> None:
+        """Drops what came from encoders that are gone."""
+        if not self._lock.locked():  # the garbage collector may call this from inside the store
+            self.resize(self.limit)
 
     def get(self, key: Key) -> Entry | None:
         with self._lock:

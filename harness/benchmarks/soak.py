@@ -101,7 +101,7 @@ def run_benchmark(host: Host, cpu: bool) -> bool:
     _, early, _, late = (float(np.median(part)) for part in np.array_split(resident, 4))
     flat = late <= early * (1 + MOST_GROWTH)
     memory = f"{early:.0f} MB, then {late:.0f} MB ({late / early - 1:+.1%})"
-    rows = [
+    rows: list[list[Any]] = [
         ["Memory in the second and the last quarter", memory, f"at most +{MOST_GROWTH:.0%}", flat],
         [
             "The last latents against the first",

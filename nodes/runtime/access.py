@@ -10,7 +10,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...cache_backends.decision import Decision, Reason
 from .blocks import BlockPass, Hook, Span, Verdict
-from .compiling import compiler_of, with_compiled_blocks
+from .compiling import compiler_of, room_to_compile, with_compiled_blocks
 from .families import find_family, unsupported
 from .families.base import BlockKey
 from .families.generic import Generic, NotCacheable
@@ -30,10 +30,10 @@ class Access:
         if family is None or spans is None or spans.config.is_off:
             return
         if isinstance(family, Generic):
-            path = f"the {len(family.blocks())} blocks in {next(iter(family.stacks.values()))!r}"
+            path = f"the {len(family.blocks)} blocks in {next(iter(family.stacks.values()))!r}"
             spans.notes[f"This model is not a known one; the cache works on {path}."] = None
         if self._compiled and (compile_one := compiler_of(network, model_options)):
-            family.network = with_compiled_blocks(family, compile_one)
+            self.family = type(family)(with_compiled_blocks(family, compile_one))
         elif self._compiled:
             note = "Warning: CUDA graphs cannot skip blocks, so they were off. Use inductor."
             spans.notes[note] = None
@@ -54,6 +54,8 @@ class Access:
             return call(executor, options), Verdict(Decision(Reason(span)))
         if isinstance(span, Span):
             options = _without_prefetch(options)
+        if self._compiled:
+            call = room_to_compile(family)(call)
         if isinstance(family, Generic) and untried:
             return self._trial(family, lambda network: call(_on(network, executor), options))
         blocks = BlockPass(family, span, step)
@@ -73,7 +75,7 @@ class Access:
         except NotCacheable as cause:
             name = self._spans.config.name if self._spans else ""
             raise unsupported(self._model, name, cause) from None
-        count = len(family.blocks())
+        count = len(family.blocks)
         return output, Verdict(Decision(Reason.WARMUP), count, count)
 
 

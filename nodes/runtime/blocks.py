@@ -1,6 +1,6 @@
 """The block hooks of one model call: count the blocks, and compute or skip a span of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Span:
 
     first: int
     last: int
-    cache: SpanCache
+    cache_for: Callable[[Hashable], SpanCache]  # from the shapes of the first block's tokens
     cache_device: str
     # What the cache decides on. Without it: what the blocks before the span added.
     signal: Callable[[BlockArgs], torch.Tensor] | None = None
@@ -40,6 +40,8 @@ class Verdict(NamedTuple):
 
 
 class BlockPass:
+    _cache: SpanCache  # from the first block on
+
     def __init__(self, family: Family, span: Span | Reason, step: int) -> None:
         """`span` may be the reason why there is none."""
         self.keys = family.block_keys()
@@ -84,7 +86,7 @@ class BlockPass:
         block = partial(self._counted, extra["original_block"])
         results = block(args) if inner is None else inner(args, {**extra, "original_block": block})
         if span is not None and index == span.last:
-            self._remember(span, key, results)
+            self._remember(key, results)
         return results
 
     def _counted(self, block: Callable[[BlockArgs], BlockArgs], args: BlockArgs) -> BlockArgs:
@@ -93,12 +95,13 @@ class BlockPass:
 
     def _enter(self, span: Span, index: int, key: BlockKey, args: BlockArgs) -> BlockArgs:
         tokens = self._family.read(key, args)
+        if index == 0:
+            self._cache = span.cache_for(tuple(part.shape for part in tokens if part is not None))
         if index < span.first:
             self._model_input = _kept(tokens.image, span.cache_device)
             return args
-        self.decision = span.cache.decide(
-            self._probe(span, args, tokens.image), self._step, span.reduce
-        )
+        probe = self._probe(span, args, tokens.image)  # raises if block 0 was left out
+        self.decision = self._cache.decide(probe, self._step, span.reduce)
         self._skipping = self.decision.reuse
         text_is_read = span.last < len(self.keys) - 1 or self._family.text_is_output
         text = tokens.text if text_is_read else None
@@ -106,7 +109,7 @@ class BlockPass:
             kept_text = None if text is None else _kept(text, span.cache_device)
             self._held = Tokens(_kept(tokens.image, span.cache_device), kept_text)
             return args
-        residual = span.cache.recall()
+        residual = self._cache.recall()
         new_text = None if text is None or residual.text is None else _plus(text, residual.text)
         self._held = Tokens(_plus(tokens.image, residual.image), new_text)
         # VACE reads the model's input again, after adding in place to what block 0 returns.
@@ -125,13 +128,13 @@ class BlockPass:
         self._held, self._skipping = None, False
         return self._family.write(key, args, output)
 
-    def _remember(self, span: Span, key: BlockKey, results: BlockArgs) -> None:
+    def _remember(self, key: BlockKey, results: BlockArgs) -> None:
         start, self._held = self._held, None
         if start is None:
             raise RuntimeError(INTERFERENCE)
         end = self._family.read(key, results)
         text = None if start.text is None else _change_since(start.text, end.text)
-        span.cache.remember(Tokens(_change_since(start.image, end.image), text))
+        self._cache.remember(Tokens(_change_since(start.image, end.image), text))
 
 
 def _kept(tensor: torch.Tensor, cache_device: str) -> torch.Tensor:

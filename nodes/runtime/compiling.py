@@ -34,7 +34,12 @@ def compiler_of(compiled: Any, model_options: dict[str, Any]) -> Compile | None:
 
 def with_compiled_blocks(family: Family, compile_one: Compile) -> Any:
     blocks = {
-        key: twin(block, forward=compile_one(block.forward))
-        for key, block in family.blocks().items()
+        key: twin(block, forward=compile_one(block.forward)) for key, block in family.blocks.items()
     }
     return with_blocks(family, blocks)
+
+
+def room_to_compile(family: Family) -> Any:
+    """A decorator. Offloaded blocks with a LoRA need a graph each, and dynamo stops at a few."""
+    limit = max(torch._dynamo.config.cache_size_limit, 2 * len(family.blocks))
+    return torch._dynamo.config.patch(cache_size_limit=limit)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management
+from torch.utils._pytree import tree_leaves
 
 from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.coefficients import Signal
@@ -16,6 +17,13 @@ from .spans import BlockCacheConfig
 # Of the memory that sampling leaves. Up to here, streaming the weights that the cache displaces
 # copies less than moving the cache to the CPU and back on every step would.
 LARGEST_SHARE = 0.5
+# Conditioning that some model appends to its tokens.
+LATENTS_AS_TOKENS = (
+    "reference_latents",
+    "context_latents",
+    "pose_video_latent",
+    "reference_motion",
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,8 @@ def _tokens(family: Family, guider: Any, latent_shapes: list[Any]) -> int:
     total = 0
     for name, conds in guider.conds.items():
         for cond in () if unguided and name == "negative" else conds or ():
-            shapes = [*latent_shapes, *(x.shape for x in cond.get("reference_latents") or ())]
+            extras = tree_leaves([cond.get(name) for name in LATENTS_AS_TOKENS])
+            shapes = [*latent_shapes, *(extra.shape for extra in extras if extra is not None)]
             total += sum(math.prod(shape[2:]) for shape in shapes) // area
             total += 0 if cond.get("cross_attn") is None else cond["cross_attn"].shape[1]
     return total

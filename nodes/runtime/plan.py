@@ -61,10 +61,11 @@ def _with(patcher: Any, **changes: Any) -> Any:
     plan = replace(_plan_of(patcher), **changes)
     clone = patcher.clone()
     clone.set_attachments(KEY, plan)
-    for kind, wrapper in {
+    wrappers: dict[str, Any] = {
         WrappersMP.OUTER_SAMPLE: _prepare,
         WrappersMP.SAMPLER_SAMPLE: _sample,
-    }.items():
+    }
+    for kind, wrapper in wrappers.items():
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, partial(wrapper, plan))
     return clone

@@ -116,7 +116,9 @@ class Run:
             access = self._accesses[id(model)]
             evaluation = self._evaluation or self.timeline.begin_evaluation(sigma)
             stream = (
-                self._streams.identify(model, x, control, options) if self._evaluation else None
+                self._streams.identify(model, x, control, options, kwargs)
+                if self._evaluation
+                else None
             )
             family, place = access.family, self._place(stream, model, x, sigma, kwargs)
             span = Reason.NO_CACHE if is_remote else span_at(family, self.spans, place)

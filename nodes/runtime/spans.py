@@ -1,6 +1,6 @@
 """Turns a cache's settings into a span of blocks, with a cache for each stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 
 from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, library
 from ...cache_backends.coefficients import POLYNOMIALS, Polynomial
-from ...cache_backends.decision import Reason, Reduce
+from ...cache_backends.decision import Reason, Reduce, SpanCache
 from ...cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCache, TeaCacheConfig
 from .blocks import Span
 from .families.base import Family, ModelInputs
@@ -64,36 +64,37 @@ class Spans:
         self.polynomials: dict[str, str] = {}  # each one's signal
         self.config = config
         self._steps = len(sigmas) - 1
-        self._caches: dict[int, TeaCache | CacheDiT] = {}
+        self._caches: dict[int, tuple[Hashable, SpanCache]] = {}
         if isinstance(config, CacheDiTConfig):
             self._forced = forced_steps(config, sigmas, percent_to_sigma)
 
     def keep_only(self, streams: frozenset[int]) -> None:
-        self._caches = {
-            stream: cache for stream, cache in self._caches.items() if stream in streams
-        }
+        for stream in set(self._caches) - streams:  # in place: another thread may be adding one
+            del self._caches[stream]
 
     def span(self, place: Place, family: Family, reduce: Reduce | None = None) -> Span | Reason:
         """This call's span, or why it has none."""
         if self.config.is_off:
             return Reason.DISABLED
         self.keep_only(place.live_streams)
-        config, caches, stream = self.config, self._caches, place.stream
-        last = len(family.block_keys()) - 1
-        if stream not in caches:
+        config, last = self.config, len(family.block_keys()) - 1
+        if place.stream not in self._caches:
             check_fits(config, family)  # a guider may run a second model under our options
+        cache_for = partial(self._cache, place.stream)
         if isinstance(config, CacheDiTConfig):
-            if stream not in caches:
-                caches[stream] = CacheDiT(config, self._forced)
-            return Span(
-                config.Fn, last - config.Bn, caches[stream], config.cache_device, reduce=reduce
-            )
+            dit = partial(cache_for, partial(CacheDiT, config, self._forced))
+            return Span(config.Fn, last - config.Bn, dit, config.cache_device, reduce=reduce)
         polynomial = self._polynomial(config, family, place.inputs)
-        if stream not in caches:
-            caches[stream] = TeaCache(config, polynomial, self._steps)
+        tea = partial(cache_for, partial(TeaCache, config, polynomial, self._steps))
         kind = polynomial.signal if polynomial else family.default_signal
         signal = partial(family.signal, kind, timestep=place.timestep)
-        return Span(0, last, caches[stream], config.cache_device, signal, reduce)
+        return Span(0, last, tea, config.cache_device, signal, reduce)
+
+    def _cache(self, stream: int, make: Callable[[], SpanCache], shapes: Hashable) -> SpanCache:
+        """A new one when the tokens change in number, as they do under FluxKVCache."""
+        if stream not in self._caches or self._caches[stream][0] != shapes:
+            self._caches[stream] = (shapes, make())
+        return self._caches[stream][1]
 
     def _polynomial(
         self, config: TeaCacheConfig, family: Family, inputs: ModelInputs

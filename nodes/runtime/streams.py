@@ -23,7 +23,14 @@ class Streams:
     def live(self) -> frozenset[int]:
         return frozenset([*self._previous.values(), *self._current.values()])
 
-    def identify(self, model: Any, x: torch.Tensor, control: Any, options: dict[str, Any]) -> int:
+    def identify(
+        self,
+        model: Any,
+        x: torch.Tensor,
+        control: Any,
+        options: dict[str, Any],
+        keywords: dict[str, Any],
+    ) -> int:
         window = options.get("context_window")
         kind = (
             id(model),
@@ -32,6 +39,7 @@ class Streams:
             tuple(getattr(window, "index_list", ())),
             frozenset(options.get("patches_replace", {}).get("dit", ())),
             frozenset(options.get("patches", ())),
+            frozenset(keywords),
             control is not None,
             (x.shape, x.dtype, x.device),
         )

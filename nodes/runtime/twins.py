@@ -38,18 +38,18 @@ def with_forwards(family: "Family", forward: Callable[..., Any]) -> Any:
     unhooked: dict[str, Any] = {"_forward_hooks": {}, "_forward_pre_hooks": {}}
     shims = {
         key: twin(uncompiled(block), forward=partial(forward, key, block), **unhooked)
-        for key, block in family.blocks().items()
+        for key, block in family.blocks.items()
     }
     return with_blocks(family, shims)
 
 
 def parameter_names(block: Any) -> list[str]:
-    return _parameter_names(type(uncompiled(block)))
+    return _parameter_names(type(uncompiled(block)).forward)
 
 
 @cache
-def _parameter_names(block_class: Any) -> list[str]:
-    return list(inspect.signature(block_class.forward).parameters)[1:]
+def _parameter_names(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 def named_arguments(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

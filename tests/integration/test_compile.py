@@ -10,6 +10,7 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel, skip_torch_compi
 
 from slipstream.harness.benchmarks import sampling
 from slipstream.nodes.runtime import journal
+from support import patches
 from support.models import auto_cache, cache_dit, teacache, timed
 from support.zoo import job_for, specimen_model
 
@@ -91,6 +92,16 @@ def test_a_patch_that_reads_the_block_index(backend):
     model = specimen_model(FLUX).clone()
     model.model_options["transformer_options"]["optimized_attention_override"] = by_depth
     assert_same(sample(teacache(backend.on(model)), FLUX), sample(teacache(model), FLUX))
+
+
+def test_every_offloaded_block_with_a_lora_is_compiled(backend):
+    model = specimen_model(WAN).clone()
+    names = (f"diffusion_model.blocks.{index}.ffn.2.weight" for index in range(4))
+    model.add_patches({name: (patches.seeded(64, 128) * 0.05,) for name in names})
+    model = patches.offloaded(model)
+    expected = sample(teacache(model), WAN)
+    with torch._dynamo.config.patch(cache_size_limit=2, fail_on_recompile_limit_hit=True):
+        assert_same(sample(teacache(backend.on(model)), WAN), expected)
 
 
 def test_another_packs_compiled_model(backend):

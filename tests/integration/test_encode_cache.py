@@ -240,6 +240,19 @@ def test_an_encoder_that_samples_is_left_uncached(caplog):
     assert "draws random samples, so it was left uncached" in caplog.text
 
 
+def test_a_tiled_fallback_is_not_kept():
+    rig, failures = Rig("vae"), [torch.OutOfMemoryError()]
+
+    def run_short_once(*_):
+        if failures:
+            raise failures.pop()
+
+    rig.plain.first_stage_model.encoder.register_forward_pre_hook(run_short_once)
+    rig.cached.encode(A)
+    assert "encoded in tiles" in journal.current_tallies()[0]["message"]
+    assert [rig.encoded(A), rig.encoded(A)] == [1, 0]
+
+
 def test_the_least_recently_used_go_first_and_the_limit_holds():
     vae = EncodeCache.execute(small_vae(), max_size_mb=1)[0]
     vae.encode(A)
@@ -257,13 +270,18 @@ def test_the_least_recently_used_go_first_and_the_limit_holds():
 
 
 def test_the_store_keeps_no_model_alive(rig):
+    gc.collect()
+    store = rig.cached.slipstream_lookup.store
+    before = store.size
     rig.encoded(A)
+    assert store.size > before
     network = weakref.ref(rig.plain.patcher.model)
     comfy.model_management.unload_all_models()
     gc.disable()  # reference counting alone must free it
     try:
         vars(rig).clear()
         assert network() is None
+        assert store.size == before
     finally:
         gc.enable()
 

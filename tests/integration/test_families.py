@@ -5,6 +5,7 @@ import re
 import nodes
 import pytest
 import torch
+from comfy_extras import nodes_flux
 
 from slipstream.cache_backends.coefficients import POLYNOMIALS
 from slipstream.harness.host import PACK_ROOT
@@ -84,6 +85,19 @@ def test_chroma_with_blocks_left_out(cached, monkeypatch):
     monkeypatch.setattr(model.model.diffusion_model, "skip_dit", [1])
     result = sample(cached(model), **job_for("Chroma"))
     assert result.blocks == result.run["blocks_run"] < result.run["blocks_total"] == 12
+
+
+@pytest.mark.parametrize("calibrator", [None, "none", "taylorseer"])
+def test_flux_kv_cache_drops_the_reference_tokens_after_the_first_call(calibrator):
+    if not hasattr(nodes_flux, "FluxKVCache"):
+        pytest.skip("this ComfyUI has no FluxKVCache")
+    model, job = nodes_flux.FluxKVCache.execute(specimen_model("FLUX.2"))[0], job_for("FLUX.2")
+    patched = (
+        cache_dit(model, 1.0, warmup=0, calibrator=calibrator) if calibrator else teacache(model)
+    )
+    result = sample(patched, 8, **job)
+    assert result.reused_steps[0] >= 2
+    assert result.error(sample(model, 8, **job)) < 0.3
 
 
 def support_table():

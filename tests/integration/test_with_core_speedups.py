@@ -52,16 +52,8 @@ def test_a_scaled_fp8_checkpoint_with_a_lora(cached, kind, tmp_path):
 
 
 def offloaded(model):
-    """As on a card with no room for any weight. Counts, by block, the weights that are fetched."""
-    fetched = Counter()
-
-    def offload(executor, patcher, *args, **kwargs):
-        prepared = executor(patcher, *args, **kwargs)
-        patcher.partially_unload(patcher.offload_device, patcher.model_size())
-        assert patcher.model.model_lowvram
-        return prepared
-
-    model = patches.wrapped(model, offload, WrappersMP.PREPARE_SAMPLING)
+    """Counts, by block, the weights that are fetched."""
+    model, fetched = patches.offloaded(model), Counter()
     for index in range(DEPTH):
         model.add_weight_wrapper(
             f"diffusion_model.blocks.{index}.ffn.2.weight",

@@ -55,6 +55,18 @@ def wrapped(model, wrapper, kind=WrappersMP.APPLY_MODEL):
     return model
 
 
+def offloaded(model):
+    """As on a card with no room for any weight."""
+
+    def offload(executor, patcher, *args, **kwargs):
+        prepared = executor(patcher, *args, **kwargs)
+        patcher.partially_unload(patcher.offload_device, patcher.model_size())
+        assert patcher.model.model_lowvram
+        return prepared
+
+    return wrapped(model, offload, WrappersMP.PREPARE_SAMPLING)
+
+
 def frozen_input(model, changes=1):
     """Gives the network the same input on every step, and lists what it answers."""
     first, answers = [], []

@@ -42,6 +42,15 @@ CHROMA = FLUX_BLOCKS | {
     **{"in_channels": 64, "in_dim": 64, "out_dim": WIDTH, "hidden_dim": 32, "n_layers": 1},
     **{"out_channels": 64, "txt_ids_dims": []},
 }
+RADIANCE = CHROMA | {
+    **{"in_channels": 3, "out_channels": 3, "nerf_hidden_size": 8, "nerf_mlp_ratio": 2},
+    **{"nerf_depth": 1, "nerf_max_freqs": 2, "nerf_tile_size": 0, "use_x0": False},
+    **{
+        "nerf_final_head_type": "conv",
+        "nerf_embedder_dtype": None,
+        "use_sequential_txt_ids": False,
+    },
+}
 HUNYUAN = FLUX_BLOCKS | {
     **{"patch_size": [1, 2, 2], "guidance_embed": True, "byt5": False, "meanflow": False},
     **{"use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False},
@@ -93,6 +102,7 @@ ZOO = {
     "FLUX.1 Kontext": Specimen("Flux", FLUX, {"reference_latents": PICTURE}, "flux-kontext"),
     "FLUX.2": Specimen("Flux2", FLUX2, {"reference_latents": [seeded(1, 128, 4, 4)]}),
     "Chroma": Specimen("Chroma", CHROMA),
+    "Chroma Radiance": Specimen("ChromaRadiance", RADIANCE),
     "Qwen-Image": Specimen("QwenImage", QWEN),
     "Qwen-Image-Edit": Specimen("QwenImage", QWEN, EDIT),
     "HunyuanVideo": Specimen("HunyuanVideo", HUNYUAN, polynomials="hunyuan_video"),

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 
 from ..twins import twin
-from .lookup import Lookup
+from .lookup import Lookup, tidy_after
 
 NO_TOWER = "it has no vision tower, so there is nothing to cache. Leave clip unconnected"
 HOOKED = "hook LoRAs change its weights as it runs, so it was left uncached"
 REPLACED = "another pack has replaced its {}, so it was left uncached"
+TILED = "it ran out of memory and encoded in tiles, so that result was not kept"
+TILED_FALLBACKS = ("encode_tiled_", "encode_tiled_1d", "encode_tiled_3d", "_encode_tiled_owned")
 NOT_OPTIONS = ("patcher", "size", "slipstream_lookup")  # ComfyUI fills in `size` when asked
 
 
 def _patches(patcher: Any) -> list[Any]:
-    names = ("patches_uuid", "object_patches", "injections", "load_device")
+    names = ("patches_uuid", "model", "object_patches", "injections", "load_device")
     values = [getattr(patcher, name, None) for name in names]
     return [str(values[0]), *values[1:]]  # a UUID counts by its value
 
@@ -47,10 +49,20 @@ class CachingVAE(Caching):
         return self._looked_up("encode_tiled", pixel_samples, args, kwargs)
 
     def _looked_up(self, method: str, pixels: torch.Tensor, args: Any, kwargs: Any) -> Any:
-        def encode(batch: torch.Tensor) -> Any:
-            return getattr(super(CachingVAE, self), method)(batch, *args, **kwargs)
+        identity, objections = [_identity(self), method, args, kwargs], list[str]()
+        results = partial(self.slipstream_lookup.results, identity, objections=objections)
 
-        results = partial(self.slipstream_lookup.results, [_identity(self), method, args, kwargs])
+        def in_tiles(name: str, *args: Any, **kwargs: Any) -> Any:
+            objections.append(TILED)
+            return getattr(self, name)(*args, **kwargs)
+
+        view = copy.copy(self)
+        if method == "encode":
+            vars(view).update({name: partial(in_tiles, name) for name in TILED_FALLBACKS})
+
+        def encode(batch: torch.Tensor) -> Any:
+            return getattr(super(CachingVAE, view), method)(batch, *args, **kwargs)
+
         # A video VAE mixes its frames, and so may one that we know nothing about.
         is_still = getattr(self, "latent_dim", None) == 2 or getattr(self, "not_video", False)
         if not is_still or len(pixels) <= 1:
@@ -159,10 +171,12 @@ def cached_encoder(encoder: Any, lookup: Lookup) -> Any:
     if warning:
         lookup.report(0, 0, 0.0, warning)
         return encoder
+    if hasattr(encoder, "patcher"):
+        tidy_after(encoder.patcher.model)
     return _as(kind, copy.copy(encoder), lookup)
 
 
-def _as(kind: type[Caching], encoder: Any, lookup: Lookup) -> Any:
+def _as(kind: Any, encoder: Any, lookup: Lookup) -> Any:
     if not isinstance(encoder, kind):  # of two such nodes in a row, the later wins
         encoder.__class__ = _subclass(kind, encoder.__class__)
     encoder.slipstream_lookup = lookup

@@ -1,6 +1,8 @@
 """Answers an encoder's call from the store, and encodes only the items that are not in it."""
 
 import time
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +16,27 @@ from ..events import Audience
 RANDOM = "it draws random samples, so it was left uncached"
 TOO_LARGE = "a result is larger than the whole store. Raise max_size_mb"
 
-_stores: dict[str | None, Store] = {}  # by node, so that a store outlasts the node's outputs
+_stores: weakref.WeakValueDictionary[str | None, Store] = weakref.WeakValueDictionary()  # by node
+# ComfyUI drops a node's outputs before it runs the node again, as when a LoRA before it changes.
+_newest: deque[Store] = deque(maxlen=2)
 
 
 def store_for(node: str | None, limit: int) -> Store:
-    own = _stores.setdefault(node, Store())
-    for store in _stores.values():  # frees what a deleted node kept for encoders that are gone
-        store.resize(limit if store is own else store.limit)
-    return own
+    store = _stores.setdefault(node, Store())
+    store.resize(limit)
+    if store not in _newest:
+        _newest.append(store)
+    return store
+
+
+def _tidy_stores() -> None:
+    for store in list(_stores.values()):
+        store.tidy()
+
+
+def tidy_after(network: Any) -> None:
+    """Frees its results when ComfyUI lets go of it."""
+    weakref.finalize(network, _tidy_stores).atexit = False
 
 
 @dataclass(frozen=True)
@@ -33,9 +48,16 @@ class Lookup:
     encoder: str  # the node's input
 
     def results(
-        self, identity: Any, items: Sequence[Any], encode: Callable[[list[int]], list[Any]]
+        self,
+        identity: Any,
+        items: Sequence[Any],
+        encode: Callable[[list[int]], list[Any]],
+        objections: Sequence[str] = (),
     ) -> list[Any]:
-        """One result for each item. `encode` gives those of the items at some positions."""
+        """One result for each item.
+
+        `encode` gives those at some positions, and may add `objections` to storing them.
+        """
         started, encoder = time.perf_counter(), fingerprint(identity)
         keys = [Key(encoder, fingerprint(item)) for item in items]
         entries = [self.store.get(key) for key in keys]
@@ -44,10 +66,10 @@ class Lookup:
         encoding_ms, warning = 0.0, None
         if missing:
             fresh, encoding_ms, is_random = _watched(encode, missing)
-            warning = RANDOM if is_random else None
+            warning = RANDOM if is_random else next(iter(objections), None)
             for index, result in zip(missing, fresh, strict=True):
                 results[index] = result
-                if is_random:
+                if is_random or objections:
                     continue
                 if not self.store.put(keys[index], Entry.of(result, encoding_ms / len(missing))):
                     warning = TOO_LARGE

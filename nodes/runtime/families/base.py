@@ -1,6 +1,7 @@
 """What the runtime needs to know about a kind of model."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -49,20 +50,25 @@ class Family:
         path = f"{type(network).__module__}.{type(network).__name__}"
         return path.removeprefix("comfy.ldm.") in cls.classes
 
+    @cached_property
     def blocks(self) -> dict[BlockKey, Any]:
         """By `patches_replace` key, in the order in which they run."""
         return {
             (kind, index): block
             for kind, attribute in self.stacks.items()
             for index, block in enumerate(getattr(self.network, attribute))
+            if self.runs(kind, index)
         }
 
+    def runs(self, kind: str, index: int) -> bool:
+        return True
+
     def block_keys(self) -> list[BlockKey]:
-        return list(self.blocks())
+        return list(self.blocks)
 
     @property
     def first_block(self) -> Any:
-        return next(iter(self.blocks().values()))
+        return next(iter(self.blocks.values()))
 
     def unhooked_blocks(self, keywords: dict[str, Any]) -> int:
         """How many further blocks a call runs that no hook can skip."""

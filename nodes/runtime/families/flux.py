@@ -6,7 +6,7 @@ import torch
 from comfy.ldm.flux.layers import apply_mod
 
 from ....cache_backends.coefficients import Signal
-from .base import DOUBLE, SINGLE, BlockArgs, BlockKey, ImageAndText, ModelInputs
+from .base import DOUBLE, SINGLE, BlockArgs, ImageAndText, ModelInputs
 from .sharding import FluxSharding
 
 
@@ -54,11 +54,10 @@ class Flux2(FluxBlocks):
 
 class Chroma(FluxBlocks):
     name = "Chroma"
-    classes = ("chroma.model.Chroma",)
+    classes = ("chroma.model.Chroma", "chroma_radiance.model.ChromaRadiance")
 
-    def blocks(self) -> dict[BlockKey, Any]:
-        omitted = {DOUBLE: self.network.skip_mmdit, SINGLE: self.network.skip_dit}
-        return {key: b for key, b in super().blocks().items() if key[1] not in omitted[key[0]]}
+    def runs(self, kind: str, index: int) -> bool:
+        return index not in (self.network.skip_mmdit if kind == DOUBLE else self.network.skip_dit)
 
 
 class HunyuanVideo(FluxBlocks):

@@ -41,7 +41,7 @@ class Generic(ImageAndText):
 
     def trial(self, call: Callable[[Any], torch.Tensor]) -> torch.Tensor:
         """Learns `parameters`, and returns the model's answer. `call` runs it with a network."""
-        watcher = _Watcher(len(self.blocks()))
+        watcher = _Watcher(len(self.blocks))
         answer = call(with_forwards(self, watcher.watch))
         if watcher.order != list(range(watcher.count)):
             raise NotCacheable("its blocks do not each run once, in order")

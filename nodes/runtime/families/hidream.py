@@ -27,4 +27,4 @@ class HiDream(ImageAndText):
 
     def published_polynomial(self, inputs: ModelInputs) -> str | None:
         variant = VARIANT.search(inputs.file_name)  # all three have the same shape
-        return f"hidream_i1_{variant[1].lower()}" if variant and len(self.blocks()) == 48 else None
+        return f"hidream_i1_{variant[1].lower()}" if variant and len(self.blocks) == 48 else None

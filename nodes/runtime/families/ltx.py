@@ -21,7 +21,7 @@ class LtxVideo(Family):
         return torch.addcmul(shift, rms_norm(video), 1 + scale)
 
     def published_polynomial(self, inputs: ModelInputs) -> str | None:
-        return "ltxv" if (self.network.inner_dim, len(self.blocks())) == (2048, 28) else None
+        return "ltxv" if (self.network.inner_dim, len(self.blocks)) == (2048, 28) else None
 
 
 class Ltx2(Family):

@@ -18,5 +18,5 @@ class Lumina(Family):
 
     def published_polynomial(self, inputs: ModelInputs) -> str | None:
         # NewBie has Lumina2's width, and adds a pooled text to the time embedding.
-        shape = (self.network.dim, len(self.blocks()), self.network.clip_text_pooled_proj)
+        shape = (self.network.dim, len(self.blocks), self.network.clip_text_pooled_proj)
         return "lumina_2" if shape == (2304, 26, None) else None
