@@ -7,6 +7,7 @@ import numpy as np
 
 LEAST_EVALUATIONS = 6
 BLEND = 0.45  # the share of the noise removed, as against the steps taken, in the pace
+FIRST_GAP = 0.35  # with no slope to go on yet, at most this much of an even share of the noise
 ADAPT = 0.12  # how strongly a larger miss than usual shortens the next gap
 
 
@@ -44,7 +45,9 @@ class Pacer:
         self._required = sorted(course.required())
         self._left = budget
         steps = np.linspace(0, 1, len(course))
-        self._places = (1 - BLEND) * steps + BLEND * np.maximum.accumulate(course.time_axes()[1])
+        noise = np.maximum.accumulate(course.time_axes()[1])
+        self._places = (1 - BLEND) * steps + BLEND * noise
+        self._second = int(np.searchsorted(noise, FIRST_GAP / max(1, budget - 1), "right")) - 1
         # An evaluation that the result hardly depends on, as dpm_2's first of two, is a poor buy.
         weights = np.abs(course.response[-1])
         around = np.maximum(np.roll(weights, 1), np.roll(weights, -1))
@@ -68,4 +71,6 @@ class Pacer:
             stride *= np.clip(math.exp(-ADAPT * surprise), 0.6, 1.5)
         distances = np.abs(places - (places[index] + stride)) + 0.5 * stride * self._is_minor
         latest = len(places) - self._left  # any later, and some of the budget would go unspent
+        if index == 0:
+            latest = min(latest, max(1, self._second))
         return min(max(int(distances.argmin()), index + 1), ahead[0], latest)
