@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 LEAST_EVALUATIONS = 6
-BLEND = 0.45  # the share of the noise removed, as against the steps taken, in the pace
+BLEND = 0.5  # the share of the noise removed, as against the steps taken, in the pace
 FIRST_GAP = 0.35  # with no slope to go on yet, at most this much of an even share of the noise
+LEAST_FIRST_GAP = 3  # in evaluations: closer ones would give a noisy slope
 ADAPT = 0.12  # how strongly a larger miss than usual shortens the next gap
 
 
@@ -72,5 +73,5 @@ class Pacer:
         distances = np.abs(places - (places[index] + stride)) + 0.5 * stride * self._is_minor
         latest = len(places) - self._left  # any later, and some of the budget would go unspent
         if index == 0:
-            latest = min(latest, max(1, self._second))
+            latest = min(latest, max(LEAST_FIRST_GAP, self._second))
         return min(max(int(distances.argmin()), index + 1), ahead[0], latest)
