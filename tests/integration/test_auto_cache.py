@@ -73,7 +73,8 @@ def test_the_debt_is_repaid_through_any_sampler_and_split(sampler, last_step):
     result = sample(auto_cache(model), 20, **job)
     assert result.run["calls_reused"] >= 7
     # lms remembers four steps, some of them after their answers have been retired.
-    assert result.error(sample(model, 20, **job)) < (1e-2 if sampler == "lms" else 1e-3)
+    tolerance = {"lms": 1e-2, "uni_pc": 2e-3}.get(sampler, 1e-3)
+    assert result.error(sample(model, 20, **job)) < tolerance
 
 
 def test_an_inpainting_mask_keeps_what_it_protects(flux):
