@@ -133,7 +133,7 @@ def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
     (run,) = runs_of(comfy.queue())
     assert len(comfy.page.evaluate("[...barCounts]")) > 5
     assert_bars_agree(comfy.panel(REPORT), run)
-    expect(comfy.panel(REPORT)).to_contain_text(f"estimated{run['estimated_speedup']:.1f}"[:-2])
+    expect(comfy.panel(REPORT)).to_contain_text(f"estimated{run['estimated_speedup']:.2f}")
     step = next(step for step in run["steps"] if step["state"] == "reused")
     comfy.panel(REPORT).locator(f"[data-index='{step['index']}']").hover()
     expect(comfy.panel(REPORT)).to_contain_text(

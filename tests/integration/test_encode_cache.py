@@ -1,8 +1,11 @@
 """Per-Image Encode Cache on ComfyUI's own encoder classes, through its stock nodes."""
 
 import gc
+import json
+import tempfile
 import weakref
 from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import comfy.clip_vision
@@ -31,7 +34,10 @@ def vision_encoder(seed=0, kind="clip_vision_model"):
     config = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config |= {"num_hidden_layers": 3, "hidden_act": "gelu", "projection_dim": 16}
     config |= {"image_size": 28, "patch_size": 14, "num_channels": 3, "model_type": kind}
-    encoder = comfy.clip_vision.ClipVisionModel(config)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        path.write_text(json.dumps(config))
+        encoder = comfy.clip_vision.ClipVisionModel(str(path))
     randomise(encoder.model, seed)
     return encoder
 

@@ -8,6 +8,7 @@ import comfy.nested_tensor
 import comfy.supported_models
 import pytest
 import torch
+from comfy.ldm.chroma_radiance.model import ChromaRadianceParams
 
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.standins.words import TEXT_WIDTH as TEXT
@@ -48,9 +49,10 @@ RADIANCE = CHROMA | {
     **{
         "nerf_final_head_type": "conv",
         "nerf_embedder_dtype": None,
-        "use_sequential_txt_ids": False,
     },
 }
+if "use_sequential_txt_ids" in ChromaRadianceParams.__annotations__:
+    RADIANCE["use_sequential_txt_ids"] = False
 HUNYUAN = FLUX_BLOCKS | {
     **{"patch_size": [1, 2, 2], "guidance_embed": True, "byt5": False, "meanflow": False},
     **{"use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False},
@@ -173,5 +175,7 @@ def job_for(name):
     if specimen.audio:
         audio = torch.zeros(specimen.audio)
         latent = comfy.nested_tensor.NestedTensor((latent, audio))
-    texts = [random_text(seed, **specimen.conditioning) for seed in (1, 2)]
+    # ComfyUI 0.16.3 cannot batch HunyuanVideo I2V, and leaves prompts of these lengths apart.
+    lengths = (7, 11) if "guiding_frame_index" in specimen.conditioning else (8, 8)
+    texts = [random_text(i, n, **specimen.conditioning) for i, n in enumerate(lengths, 1)]
     return {"latent": latent, "positive": texts[0], "negative": texts[1]}
