@@ -2,7 +2,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..cache_backends.forecast import AutoCacheConfig
+from ..cache_backends.auto.config import AutoCacheConfig
 from .inputs import CATEGORY
 from .runtime.plan import with_cache
 

@@ -7,8 +7,8 @@ from typing import Any
 import comfy.model_management
 import torch
 
+from ...cache_backends.auto.config import AutoCacheConfig
 from ...cache_backends.cache_dit import CacheDiTConfig
-from ...cache_backends.forecast import AutoCacheConfig
 from ...cache_backends.teacache import TeaCacheConfig
 from ...nodes.runtime import journal
 from ...nodes.runtime.clock import clock_for

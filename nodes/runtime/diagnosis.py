@@ -4,7 +4,7 @@ from collections import Counter
 
 from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.decision import Reason
-from .timeline import Call
+from .timeline import Call, Evaluation
 
 # In the order in which they are worth mentioning.
 _CAUSES = {
@@ -46,6 +46,40 @@ def outcome(config: object, calls: list[Call], steps: int, held_back: str) -> st
     blocks = f" and ran {ran} of {total} blocks" if total else ""
     warning = f" Warning: it held back, because {held_back}." if held_back else ""
     return f"reused {reused} of {len(calls)} model calls{blocks}.{warning}"
+
+
+def not_finite(calls: list[Call]) -> str:
+    reused = sum(call.decision.reuse for call in calls)
+    suspect = (
+        f"It reused {reused} of {len(calls)} model calls: bypass this node to rule it out"
+        if reused
+        else "Nothing was skipped, so the cache is not the cause"
+    )
+    return (
+        "Warning: the latent holds NaN or infinity, so the picture will be black or broken. "
+        f"{suspect}. The usual ones are fp16 overflow, a damaged model or LoRA, and a NaN input."
+    )
+
+
+def extra_evaluations(evaluations: list[Evaluation]) -> list[str]:
+    """Where Auto Cache left its plan."""
+
+    def sigmas_with(reason: Reason) -> str:
+        found = (e for e in evaluations if e.calls and e.calls[0].decision.reason is reason)
+        return ", ".join(f"{float(evaluation.sigma):.3g}" for evaluation in found)
+
+    notes = []
+    if sigmas := sigmas_with(Reason.REQUEST_CHANGED):
+        notes.append(
+            f"cfg, the conditioning or a patch changed at sigma {sigmas}, so it computed the "
+            "steps there."
+        )
+    if sigmas := sigmas_with(Reason.FORECAST_MISSED):
+        notes.append(
+            f"Warning: its forecasts missed badly at sigma {sigmas}, so it went back and computed "
+            "skipped steps. The speed-up is less than you asked for."
+        )
+    return notes
 
 
 def _cause(config: object, calls: list[Call], steps: int) -> str:

@@ -10,7 +10,7 @@ import comfy.cli_args
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP
 
-from ...cache_backends.forecast import AutoCacheConfig
+from ...cache_backends.auto.config import AutoCacheConfig
 from . import core_caches, journal
 from .events import Audience
 from .families import require_family
@@ -120,7 +120,7 @@ def _sample(
     room = guider.model_options.get(ROOM)
     cache: Any = plan.cache
     cache = replace(cache, cache_device=room.cache_device) if room else cache
-    run = Run(cache, guider, executor.class_obj, sigmas, audience, mask)
+    run = Run(cache, guider, executor.class_obj, sigmas, audience, noise.shape, mask)
     extra_args = {**extra_args, "model_options": _wrapped(extra_args["model_options"], run)}
     original_options = guider.model_options
     guider.model_options = _wrapped(original_options, run)
@@ -131,7 +131,9 @@ def _sample(
     finally:
         guider.model_options = original_options
         run.release()
-    summary = summarise(run, plan.cache, plan.replaced, room, guider, extra_args.get("seed"), noise)
+    summary = summarise(
+        run, plan.cache, plan.replaced, room, guider, extra_args.get("seed"), samples
+    )
     summary = {"cache_node": plan.cache_node, "timing_node": plan.timing_node, **summary}
     journal.publish(summary)
     audience.send("run", summary)

@@ -2,22 +2,25 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...cache_backends.auto.config import AutoCacheConfig
 from ...cache_backends.decision import Decision, Reason
-from ...cache_backends.forecast import AutoCacheConfig
 from . import core_caches
 from .access import Access
+from .auto_cache.budget import Budget
+from .auto_cache.requests import DRY_RUN, Guide
 from .blocks import BlockPass, Verdict
-from .budget import Budget
 from .clock import clock_for
 from .events import Audience
 from .families.base import ModelInputs
 from .parallel.remote import TICKET, Ticket, remote_of
+from .rehearsal import CannotForecast, rehearse
 from .schedule import Schedule
 from .spans import BlockCacheConfig, Place, Spans, span_at
 from .streams import Streams, conditioning_label
@@ -34,24 +37,30 @@ class Run:
         sampler: Any,
         sigmas: torch.Tensor,
         audience: Audience,
+        latent_shape: torch.Size,
         mask: torch.Tensor | None,
     ) -> None:
         patcher = guider.model_patcher
         model_sampling = patcher.get_model_object("model_sampling")
         self.schedule = Schedule(sampler, sigmas, float(model_sampling.sigma_max))
+        if self.schedule.is_padded:
+            with suppress(CannotForecast):  # then the first evaluation still shows the start
+                asked = rehearse(sampler, guider, sigmas, latent_shape).schedule.sigmas
+                self.schedule.keep(asked[0], asked[-1])
         self.core_cache = core_caches.name_in(patcher.model_options)
         self.spans, self.budget = None, None
         cache = None if self.core_cache else cache
         if isinstance(cache, AutoCacheConfig):
-            self.budget = Budget(cache, self.schedule, sampler, guider, mask)
+            self.budget = Budget(cache, sampler, guider, sigmas, latent_shape, mask)
         elif cache is not None:
-            self.spans = Spans(cache, self.schedule.sigmas, model_sampling.percent_to_sigma)
+            self.spans = Spans(cache)
+        self._percent_to_sigma = model_sampling.percent_to_sigma
         self.file_name = _file_name(patcher)
         self.timeline = Timeline(self.schedule, clock_for(patcher.load_device))
         self.tickets: list[Ticket] = []  # of the calls that went to workers
         self._model_options = patcher.model_options
         self._accesses: dict[int, Access] = {}  # a guider or a multi-GPU split may run more models
-        self._streams = Streams()
+        self._streams = Streams(guider)
         self._evaluation: Evaluation | None = None
         self._last_calls: list[Call] = []
         self._step = 0
@@ -69,28 +78,52 @@ class Run:
         return None if inner is None else inner(*args, **kwargs)
 
     def predict_noise(
-        self, executor: Any, x: torch.Tensor, sigma: torch.Tensor, *args: Any, **kwargs: Any
+        self,
+        executor: Any,
+        x: torch.Tensor,
+        sigma: torch.Tensor,
+        model_options: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        evaluation = self._evaluation = self.timeline.begin_evaluation(sigma)
-        self._streams.next_evaluation()
+        evaluation = self.timeline.begin_evaluation(sigma)
+        if len(self.timeline.evaluations) == 1:
+            if not self.schedule.is_core:  # core's run all their sigmas
+                self.schedule.keep(float(evaluation.sigma))
+            if self.spans is not None:
+                self.spans.set_sigmas(self.schedule.sigmas, self._percent_to_sigma)
         if self.spans is not None:
             self._step = self.schedule.step_of(evaluation.sigma, self.timeline.callbacks)
 
-        def evaluate(latent: torch.Tensor) -> Any:
-            return executor(latent, sigma, *args, **kwargs)
+        def guide(latent: torch.Tensor, options: dict[str, Any]) -> Any:
+            return executor(latent, sigma, options, *args, **kwargs)
 
-        try:
-            if self.budget is None:
-                denoised, decision = evaluate(x), Decision(Reason.OTHER_CACHE)
-            else:
-                denoised, decision = self.budget.predict(x, evaluation.sigma, evaluate)
-                evaluation.calls = [replace(call, decision=decision) for call in evaluation.calls]
-        finally:
-            self._evaluation = None
+        run = partial(self._record, evaluation, guide)
+        if self.budget is None:
+            denoised, decision = run(x, model_options), Decision(Reason.OTHER_CACHE)
+        else:
+            denoised, decision = self.budget.predict(x, evaluation.sigma, model_options, run, guide)
+            evaluation.decide(decision)
         if not evaluation.calls and (self.core_cache or self.budget):
             evaluation.calls = [call.spared(decision) for call in self._last_calls]
+        return denoised
+
+    def _record(
+        self, evaluation: Evaluation, guide: Guide, x: torch.Tensor, options: dict[str, Any]
+    ) -> torch.Tensor:
+        """Runs the guider, and files its model calls under `evaluation`."""
+        earlier = [call for call in evaluation.calls if not call.decision.reuse]
+        self._evaluation, evaluation.calls = evaluation, []
+        self._streams.next_evaluation()
+        try:
+            denoised = guide(x, options)
+        finally:
+            self._evaluation = None
         evaluation.calls.sort(key=lambda call: call.conditioning)  # threads end in any order
-        self._last_calls = evaluation.calls
+        self._last_calls = evaluation.calls or self._last_calls
+        evaluation.calls = earlier + evaluation.calls
+        if evaluation is not self.timeline.evaluations[-1]:
+            evaluation.decide(Decision(Reason.COMPUTED_LATE))
         return denoised
 
     def apply_model(
@@ -109,6 +142,8 @@ class Run:
             return executor(x, sigma, c_concat, c_crossattn, control, options, *args, **kwargs)
 
         model, options = executor.class_obj, transformer_options or {}
+        if DRY_RUN in options:
+            raise RuntimeError("This guider calls the model itself, so it has no dry run.")
         label, is_remote = conditioning_label(options), remote_of(model) is not None
         with self._lock:
             if id(model) not in self._accesses:

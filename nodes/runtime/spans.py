@@ -54,19 +54,17 @@ class Place:
 class Spans:
     """One run's block caches. Plain data until the first call, so that workers can take it."""
 
-    def __init__(
-        self,
-        config: BlockCacheConfig,
-        sigmas: list[float],
-        percent_to_sigma: Callable[[float], float],
-    ) -> None:
+    def __init__(self, config: BlockCacheConfig) -> None:
         self.notes: dict[str, None] = {}  # an ordered set
         self.polynomials: dict[str, str] = {}  # each one's signal
         self.config = config
-        self._steps = len(sigmas) - 1
         self._caches: dict[int, tuple[Hashable, SpanCache]] = {}
-        if isinstance(config, CacheDiTConfig):
-            self._forced = forced_steps(config, sigmas, percent_to_sigma)
+
+    def set_sigmas(self, sigmas: list[float], percent_to_sigma: Callable[[float], float]) -> None:
+        """Before the first span: the part of the schedule that the sampler runs."""
+        self._steps = len(sigmas) - 1
+        if isinstance(self.config, CacheDiTConfig):
+            self._forced = forced_steps(self.config, sigmas, percent_to_sigma)
 
     def keep_only(self, streams: frozenset[int]) -> None:
         for stream in set(self._caches) - streams:  # in place: another thread may be adding one

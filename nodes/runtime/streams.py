@@ -1,16 +1,22 @@
 """Which model calls, from one evaluation to the next, continue the same computation."""
 
+import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
+from comfy.samplers import CFGGuider
+
+from .jumps import JumpCounter
 
 
 class Streams:
     """Numbers the streams of one run. A stream that misses an evaluation has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, guider: CFGGuider) -> None:
+        self._guider, self._cfg = guider, JumpCounter()
+        self._cfg_jumps = 0
         self._count = 0
         self._previous: dict[Hashable, int] = {}
         self._current: dict[Hashable, int] = {}
@@ -31,6 +37,8 @@ class Streams:
         options: dict[str, Any],
         keywords: dict[str, Any],
     ) -> int:
+        if not self._current:  # not sooner: CFG Override sets it inside the evaluation
+            self._cfg_jumps = self._cfg.count(getattr(self._guider, "cfg", None))
         window = options.get("context_window")
         kind = (
             id(model),
@@ -41,6 +49,8 @@ class Streams:
             frozenset(options.get("patches", ())),
             frozenset(keywords),
             control is not None,
+            _active_controls(self._guider, options),
+            self._cfg_jumps,
             (x.shape, x.dtype, x.device),
         )
         self._occurrences[kind] += 1
@@ -50,6 +60,25 @@ class Streams:
         else:
             self._current[key], self._count = self._count, self._count + 1
         return self._current[key]
+
+
+def _active_controls(guider: CFGGuider, options: dict[str, Any]) -> tuple[bool, ...]:
+    """Which ControlNets of a chain are in their range. The model sees only their sum."""
+    chains = [chain for chain in control_ranges(guider) if len(chain) > 1]
+    if not chains:
+        return ()
+    sigma = float(options["sigmas"].flatten()[0])
+    return tuple(start >= sigma >= end for chain in chains for start, end in chain)
+
+
+def control_ranges(guider: CFGGuider) -> Iterator[list[tuple[float, float]]]:
+    """For each conditioning, the first and last sigma of each of its ControlNets."""
+    for cond in (cond for group in guider.conds.values() for cond in group or ()):
+        ranges, control = [], cond.get("control")
+        while control is not None:
+            ranges.append(control.timestep_range or (math.inf, -math.inf))
+            control = control.previous_controlnet
+        yield ranges
 
 
 def conditioning_label(options: dict[str, Any]) -> str:

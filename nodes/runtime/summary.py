@@ -3,7 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from .diagnosis import outcome
+import torch
+
+from .diagnosis import extra_evaluations, not_finite, outcome
 from .families import find_family, model_name
 from .memory import Room
 from .parallel.remote import remote_of
@@ -18,7 +20,7 @@ def summarise(
     room: Room | None,
     guider: Any,
     seed: int | None,
-    noise: Any,
+    latent: torch.Tensor,
 ) -> dict[str, Any]:
     timeline, clock = run.timeline, run.timeline.clock
     steps, calls = timeline.steps(), timeline.calls()
@@ -36,9 +38,9 @@ def summarise(
             "steps": run.schedule.steps,
             "cfg": getattr(guider, "cfg1", getattr(guider, "cfg", None)),
             "seed": seed,
-            "latent_shape": list(noise.shape),
+            "latent_shape": list(latent.shape),
         },
-        "cache": None if cache is None else _cache_summary(run, cache, replaced, room),
+        "cache": None if cache is None else _cache_summary(run, cache, replaced, room, latent),
         "parallel": _parallel_summary(run, guider.model_patcher.model),
         "unit": timeline.unit,
         "total_ms": round(timeline.total_ms(), 3),
@@ -55,7 +57,7 @@ def summarise(
 
 
 def _cache_summary(
-    run: Run, cache: CacheConfig, replaced: str | None, room: Room | None
+    run: Run, cache: CacheConfig, replaced: str | None, room: Room | None, latent: torch.Tensor
 ) -> dict[str, Any]:
     notes = list(run.spans.notes) if run.spans else []
     polynomial = ", ".join(run.spans.polynomials) if run.spans else ""
@@ -63,19 +65,27 @@ def _cache_summary(
         notes.append(f"Its {room.cache_bytes / 1e9:.1f} GB stayed on the CPU, to spare VRAM.")
     if replaced:
         notes.append(f"It replaced the {replaced} that an earlier node put on this model.")
-    if run.schedule.injects_noise and any(call.decision.reuse for call in run.timeline.calls()):
+    calls, budget = run.timeline.calls(), run.budget
+    idle = not any(call.decision.reuse for call in calls)
+    if not idle and (budget.adds_noise if budget else run.schedule.injects_noise):
         notes.append(
             f"Warning: {run.schedule.sampler} adds fresh noise at every step, which a reused "
             "step cannot see. Expect lower fidelity, or use a sampler such as euler."
         )
+    elif not idle and budget and budget.only_holds:
+        notes.append(
+            f"Warning: forecasts cannot be corrected afterwards under {run.schedule.sampler}, "
+            "so skipped steps repeat the last one. Expect lower fidelity, or use a sampler such "
+            "as euler."
+        )
+    notes += extra_evaluations(run.timeline.evaluations)
     title = f"{cache.name} ({polynomial})" if polynomial else cache.name
-    result = outcome(
-        cache, run.timeline.calls(), run.schedule.steps, run.budget.held_back if run.budget else ""
-    )
+    result = outcome(cache, calls, run.schedule.steps, budget.held_back if budget else "")
+    if not latent.isfinite().all():
+        result = not_finite(calls)
     if run.core_cache:
         result = f"Warning: it is off, because a later node put {run.core_cache} on this model."
     message = " ".join([f"{title}: {result}", *notes])
-    idle = not any(call.decision.reuse for call in run.timeline.calls())
     return {
         "name": cache.name,
         "settings": asdict(cache),

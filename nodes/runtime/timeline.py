@@ -1,5 +1,6 @@
 """The records of one sampling run, and how they group into steps."""
 
+import math
 import statistics
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -33,17 +34,23 @@ class Call:
         )
 
     def as_dict(self) -> dict[str, Any]:
+        point = self.decision.calibration_point
         return {
             "stream": self.stream,
             "conditioning": self.conditioning,
             "reused": self.decision.reuse,
             "reason": self.decision.reason.value,
-            "distance": self.decision.distance,
+            "distance": _finite(self.decision.distance),
             "threshold": self.decision.threshold,
-            "calibration_point": self.decision.calibration_point,
+            "calibration_point": point if point and _finite(sum(point)) is not None else None,
             "blocks_run": self.blocks_run,
             "blocks_total": self.blocks_total,
         }
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no NaN, and a browser rejects a whole message that holds one."""
+    return value if value is not None and math.isfinite(value) else None
 
 
 def communication_share(calls: list[Call], milliseconds: float) -> float | None:
@@ -58,6 +65,9 @@ class Evaluation:
     mark: Any
     sigma: torch.Tensor  # read when the run is over, since reading waits for the device
     calls: list[Call] = field(default_factory=list)
+
+    def decide(self, decision: Decision) -> None:
+        self.calls = [replace(call, decision=decision) for call in self.calls]
 
 
 class Timeline:

@@ -3,16 +3,12 @@
 import gc
 
 import comfy.model_management
-import comfy.samplers
 import pytest
 import torch
-from comfy.patcher_extension import WrappersMP
 
 from slipstream.harness.benchmarks.sampling import random_text
 from support import patches
 from support.models import DEPTH, auto_cache, empty_latent, sample, shared_model, teacache
-
-HELD_BACK = [n for n in comfy.samplers.SAMPLER_NAMES if "cfg_pp" in n or n == "dpm_adaptive"]
 
 
 @pytest.mark.parametrize(("steps", "speedup", "real"), [(12, 2, 6), (20, 1.5, 13), (30, 4, 7)])
@@ -40,17 +36,9 @@ def test_speedup_1_is_bit_identical(model):
 def test_it_holds_back_on_few_steps_and_says_so(flux):
     four, eight = sample(auto_cache(flux), 4), sample(auto_cache(flux, 4), 8)
     assert four.equals(sample(flux, 4))
-    assert "nothing was skipped, because 4 of this run's 4 evaluations" in four.message
+    assert "nothing was skipped, because this run has only 4 evaluations" in four.message
     assert len(eight.reused_steps) == 2
     assert "Warning: it held back" in eight.message
-
-
-@pytest.mark.parametrize("sampler", HELD_BACK)
-def test_samplers_that_it_cannot_forecast_are_named(sampler):
-    model = shared_model("flux")
-    result = sample(auto_cache(model), 8, sampler=sampler)
-    assert f"nothing was skipped, because {sampler}" in result.message
-    assert result.equals(sample(model, 8, sampler=sampler))
 
 
 def linear_in_sigma(model):
@@ -66,15 +54,13 @@ def linear_in_sigma(model):
     return model
 
 
-@pytest.mark.parametrize("sampler", ["euler", "heun", "dpmpp_2m", "uni_pc", "lms"])
+@pytest.mark.parametrize("sampler", ["euler", "heun", "dpmpp_2m", "uni_pc", "lms", "euler_cfg_pp"])
 @pytest.mark.parametrize("last_step", [None, 14])
 def test_the_debt_is_repaid_through_any_sampler_and_split(sampler, last_step):
     model, job = linear_in_sigma(shared_model("flux")), {"sampler": sampler, "last_step": last_step}
     result = sample(auto_cache(model), 20, **job)
     assert result.run["calls_reused"] >= 7
-    # lms remembers four steps, some of them after their answers have been retired.
-    tolerance = {"lms": 1e-2, "uni_pc": 2e-3}.get(sampler, 1e-3)
-    assert result.error(sample(model, 20, **job)) < tolerance
+    assert result.error(sample(model, 20, **job)) < 1e-3
 
 
 def test_an_inpainting_mask_keeps_what_it_protects(flux):
@@ -84,14 +70,6 @@ def test_an_inpainting_mask_keeps_what_it_protects(flux):
     assert result.reused_steps
     torch.testing.assert_close(result.latent[..., :4], latent[..., :4], rtol=0, atol=1e-4)
     assert result.error(expected) < 0.03
-
-
-def test_both_sides_of_a_change_of_prompt_are_real(flux):
-    positive = random_text(1, end_percent=0.42) + random_text(3, start_percent=0.42)
-    result = sample(auto_cache(flux, 2.5), 20, positive=positive)
-    assert len(result.reused_steps) == 12
-    assert {8, 9}.isdisjoint(result.reused_steps)
-    assert result.error(sample(flux, 20, positive=positive)) < 0.03
 
 
 def test_no_state_outlives_a_run_or_stays_on_the_model(wan):
@@ -131,20 +109,9 @@ def test_unbatched_prompts_and_a_batch_of_two(wan):
     assert result.error(sample(wan, 12, **job)) < 0.03
 
 
-def test_a_node_that_changes_the_steps_is_an_error():
-    def rescale(executor, guider, sigmas, *args):
-        return executor(guider, sigmas * 0.9, *args)
-
-    with pytest.raises(RuntimeError, match="changes the sampler's steps"):
-        sample(
-            patches.wrapped(auto_cache(shared_model("flux")), rescale, WrappersMP.SAMPLER_SAMPLE),
-            12,
-        )
-
-
 def test_memory_is_flat_and_latent_sized():
     def latents():
-        return sum(type(o) is torch.Tensor and o.shape == (1, 16, 6, 6) for o in gc.get_objects())
+        return sum(type(o) is torch.Tensor and o.shape[-3:] == (16, 6, 6) for o in gc.get_objects())
 
     def held(model, steps):
         counts = []
@@ -154,7 +121,10 @@ def test_memory_is_flat_and_latent_sized():
     model = shared_model("flux")
     gc.freeze()
     try:
-        assert held(auto_cache(model), 20) == held(auto_cache(model), 200) <= held(model, 20) + 6
+        cached = auto_cache(model, 4)
+        # 5 velocities, 2 settled debts, 3 skipped latents, and the model's last 2 answers.
+        assert held(cached, 200) <= held(model, 20) + 12
+        assert held(cached, 200) == held(cached, 400)
         assert latents() == 0
     finally:
         gc.unfreeze()

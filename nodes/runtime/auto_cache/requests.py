@@ -1,0 +1,111 @@
+"""Runs the guider for a step policy, and notices when it asks the model something new.
+
+cfg, the conditionings in use and other nodes' patches are all settled inside the guider. So a
+skipped evaluation gets a dry run: the guider runs as usual, on the model's last answers.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
+
+from ..jumps import JumpCounter
+
+KEY = "slipstream"
+DRY_RUN = "slipstream_dry_run"
+POST_CFG = "sampler_post_cfg_function"
+
+Options = dict[str, Any]
+Guide = Callable[[torch.Tensor, Options], torch.Tensor]
+
+
+class RequestHistory:
+    """What the evaluations of one run have asked of the model so far."""
+
+    def __init__(self, sampler_hooks: int) -> None:
+        self.sampler_hooks = sampler_hooks
+        self.can_dry_run = True
+        self.answers: dict[Hashable, list[torch.Tensor]] = {}
+        self._cfg = JumpCounter()
+        self._last: Hashable = None
+
+    def is_new(self, batches: set[Hashable], cfg: object) -> bool:
+        last, self._last = self._last, (frozenset(batches), self._cfg.count(cfg))
+        return last is not None and last != self._last
+
+
+class GuiderRequest:
+    def __init__(self, history: RequestHistory, options: Options, run: Guide, dry: Guide) -> None:
+        self._history, self._options, self._run, self._dry = history, options, run, dry
+        self._has_changed: bool | None = None
+        self._batches: set[Hashable] = set()
+        self._cfg: object = None
+        self._uncond: list[torch.Tensor] = []
+
+    def compute(self, x: torch.Tensor) -> torch.Tensor:
+        self._history.answers.clear()
+        denoised = self._run(x, self._watched_options(dry=False))
+        if self._has_changed is None:
+            self._has_changed = self._history.is_new(self._batches, self._cfg)
+        uncond, self._uncond = self._uncond or [denoised], []
+        return torch.stack([denoised, *uncond]) if self._history.sampler_hooks else denoised[None]
+
+    def has_changed(self, x: torch.Tensor) -> bool:
+        if self._has_changed is None and self._history.can_dry_run:
+            try:
+                self._dry(x, self._watched_options(dry=True))
+                self._has_changed = self._history.is_new(self._batches, self._cfg)
+            except Exception:  # a guider that needs the model itself; real evaluations still tell
+                self._history.can_dry_run = False
+            self._uncond = []
+        return bool(self._has_changed)
+
+    def hand_over(self, prediction: torch.Tensor) -> torch.Tensor:
+        """The denoised latent, after showing the uncond's to a cfg_pp sampler's hooks."""
+        results = {"denoised": prediction[0], "uncond_denoised": prediction[-1]}
+        hooks = self._options.get(POST_CFG, [])
+        for hook in hooks[len(hooks) - self._history.sampler_hooks :]:
+            results["denoised"] = hook(results)
+        return results["denoised"]
+
+    def _watched_options(self, dry: bool) -> Options:
+        transformer = dict(self._options.get("transformer_options", {}))
+        wrappers = transformer["wrappers"] = dict(transformer.get("wrappers", {}))
+        kind = WrappersMP.CALC_COND_BATCH
+        wrappers[kind] = {f"{KEY}_requests": [self._watch_batch], **wrappers.get(kind, {})}
+        if dry:
+            transformer[DRY_RUN] = True
+        hooks = self._options.get(POST_CFG, [])
+        others = hooks[: len(hooks) - self._history.sampler_hooks]
+        return {
+            **self._options,
+            "transformer_options": transformer,
+            POST_CFG: [*others, self._watch_cfg],
+        }
+
+    def _watch_batch(
+        self,
+        executor: WrapperExecutor,
+        model: torch.nn.Module,
+        conds: list[list[Options] | None],
+        x: torch.Tensor,
+        sigma: torch.Tensor,
+        options: Options,
+    ) -> list[torch.Tensor]:
+        transformer = options.get("transformer_options", {})
+        replaced = transformer.get("patches_replace", {})
+        batch = (
+            tuple(tuple(cond.get("uuid") for cond in group or ()) for group in conds),
+            frozenset((kind, len(fns)) for kind, fns in transformer.get("patches", {}).items()),
+            frozenset((kind, block) for kind, blocks in replaced.items() for block in blocks),
+        )
+        self._batches.add(batch)
+        answers = self._history.answers
+        if DRY_RUN not in transformer:
+            answers[batch, x.shape] = executor(model, conds, x, sigma, options)
+        return list(answers.get((batch, x.shape)) or (x.clone() for _ in conds))
+
+    def _watch_cfg(self, results: Options) -> torch.Tensor:
+        self._cfg, self._uncond = results.get("cond_scale"), [results["uncond_denoised"]]
+        return results["denoised"]

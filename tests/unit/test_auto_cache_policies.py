@@ -1,0 +1,163 @@
+"""Auto Cache's algorithms without ComfyUI, on equations whose answers are known."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slipstream.cache_backends.auto.forecast import Forecaster
+from slipstream.cache_backends.auto.holding import Holder
+from slipstream.cache_backends.auto.kriging import LARGEST_GAIN, KrigingRules
+from slipstream.cache_backends.auto.placement import (
+    Placement,
+    evaluation_budget,
+    required_evaluations,
+)
+from slipstream.cache_backends.auto.policy import EvaluationSchedule
+from slipstream.cache_backends.decision import Reason
+
+SPREADS = torch.logspace(-1, 0.5, 64, dtype=torch.float64)
+START = torch.randn(64, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+
+
+def gaussian(x, t):
+    """The exact denoiser of Gaussian data. Its flow from t = 1 ends at START * SPREADS."""
+    return x * (1 - t) * SPREADS**2 / ((1 - t) ** 2 * SPREADS**2 + t**2)
+
+
+class Request:
+    def __init__(self, denoiser, t, scale, changed, asked):
+        self.denoiser, self.t, self.scale = denoiser, t, scale
+        self.changed, self.asked = changed, asked
+
+    def compute(self, x):
+        self.asked.append(self.t)
+        return self.denoiser(x / self.scale, self.t)[None]
+
+    def has_changed(self, x):
+        return self.changed
+
+
+def euler(times, budget=None, denoiser=gaussian, eps=False, hold=False, change_at=None):
+    """The result, the times at which the model ran, and the decisions."""
+    scales = 1 / (1 - times) if eps else np.ones_like(times)
+    sigmas, count = times * scales, len(times) - 1
+    schedule = EvaluationSchedule(sigmas[:-1], scales[:-1])
+    response = np.tril(scales[:, None] * np.diff(times), -1)[None]
+    budget = budget or count
+    policy = Holder(schedule, budget) if hold else Forecaster(schedule, response, budget)
+    x, asked, reasons = START * scales[0], [], []
+    for i in range(count):
+        request = Request(denoiser, times[i], scales[i], i == change_at, asked)
+        (denoised,), decision = policy.predict(x, request)
+        x = x + (sigmas[i + 1] - sigmas[i]) * (x - denoised) / sigmas[i]
+        reasons.append(decision.reason)
+    return x, asked, reasons
+
+
+def error(result, reference):
+    return float((result - reference).norm() / reference.norm())
+
+
+def test_a_twentieth_of_the_evaluations_reach_the_known_answer():
+    exact = START * SPREADS
+    ours, asked, _ = euler(np.linspace(1, 0, 401), 20)
+    fewer_steps = euler(np.linspace(1, 0, 21))[0]
+    assert len(asked) == 20
+    assert error(ours, exact) < 0.01 < 0.05 < error(fewer_steps, exact)
+
+
+@pytest.mark.parametrize("eps", [False, True])
+@pytest.mark.parametrize("last", [0.03, 1e-3, 1e-6])
+def test_no_sigma_is_too_small_or_too_large(eps, last):
+    def times(steps):
+        return np.append(np.linspace(0.999, last, steps), 0)
+
+    plain = euler(times(30), eps=eps)[0]
+    assert error(euler(times(30), 10, eps=eps)[0], plain) < error(euler(times(10))[0], plain) / 3
+
+
+def switched(x, t, jump=3):
+    return gaussian(x, t) + (t < 0.59) * t * jump
+
+
+@pytest.mark.parametrize(
+    ("change_at", "reason"), [(17, Reason.REQUEST_CHANGED), (None, Reason.FORECAST_MISSED)]
+)
+def test_a_switch_costs_evaluations_and_no_fidelity_whether_announced_or_not(change_at, reason):
+    times = np.linspace(1, 0, 41)
+    ours, asked, reasons = euler(times, 14, switched, change_at=change_at)
+    assert reasons.count(reason) == 1
+    assert {times[16], times[17]} <= set(asked)
+    assert len(asked) <= 14 + 4
+    assert error(ours, euler(times, None, switched)[0]) < 0.01
+
+
+def test_a_switch_too_small_to_stand_out_still_beats_fewer_steps():
+    times, small = np.linspace(1, 0, 41), partial(switched, jump=1)
+    plain, (ours, asked, _) = euler(times, None, small)[0], euler(times, 14, small)
+    assert error(ours, plain) < error(
+        euler(np.linspace(1, 0, len(asked) + 1), None, small)[0], plain
+    )
+
+
+def test_nan_is_passed_on_without_an_error():
+    result, asked, _ = euler(np.linspace(1, 0, 21), 10, lambda x, t: x * (1 if t > 0.5 else np.nan))
+    assert result.isnan().all()
+    assert len(asked) >= 10
+
+
+def test_holding_is_euler_with_longer_steps():
+    held, asked, _ = euler(np.linspace(1, 0, 31), 9, hold=True)
+    assert len(asked) == 9
+    assert error(held, euler(np.array([*asked, 0]))[0]) < 1e-9
+
+
+def test_holding_computes_where_the_request_changes():
+    times = np.linspace(1, 0, 31)
+    skipped = euler(times, 9, hold=True)[2].index(Reason.FORECAST)
+    assert times[skipped] in euler(times, 9, hold=True, change_at=skipped)[1]
+
+
+SIGMAS = st.lists(st.floats(1e-4, 1), min_size=2, max_size=60).map(lambda s: np.sort(s)[::-1])
+
+
+@given(SIGMAS, st.floats(1, 10), st.data())
+def test_a_budget_is_spent_exactly_and_on_both_sides_of_each_restart(sigmas, speedup, data):
+    restarts = data.draw(st.sets(st.integers(1, len(sigmas) - 1), max_size=3))
+    schedule = EvaluationSchedule(sigmas, np.ones_like(sigmas), tuple(restarts))
+    budget, placement, real = evaluation_budget(schedule, speedup), Placement(schedule), [0]
+    while real[-1] < len(sigmas) - 1:
+        real.append(placement.next_after(real[-1], budget - len(real)))
+    assert len(real) == len(set(real)) == budget
+    assert set(required_evaluations(schedule)) <= set(real)
+
+
+@given(st.lists(st.floats(1e-3, 1), min_size=5, max_size=5), st.integers(0, 100))
+def test_whatever_rule_wins_its_weights_sum_to_one_and_are_bounded(places, seed):
+    rules, known = KrigingRules(np.array(places), np.array(places)), [0, 1, 2, 3]
+    differences = np.random.default_rng(seed).normal(size=(4, 3))
+    rules.test(known, 4, differences @ differences.T, np.inf)
+    weights = rules.weights(known, [4])
+    assert weights.sum() == pytest.approx(1, abs=1e-3)
+    assert np.abs(weights).sum() <= LARGEST_GAIN
+
+
+def forecast_error(signal, noise):
+    """Of the last of ten values, as a share of the error of holding the one before it."""
+    places = np.linspace(0.1, 1, 10)
+    values = signal * places[:, None] + noise * np.random.default_rng(0).normal(size=(10, 500))
+    rules = KrigingRules(places, places)
+    for newest in range(4, 9):
+        differences = values[newest - 4 : newest] - values[newest]
+        rules.test(list(range(newest - 4, newest)), newest, differences @ differences.T, np.inf)
+    forecast = rules.weights([5, 6, 7, 8], [9])[0] @ values[5:9]
+    return np.linalg.norm(forecast - values[9]) / np.linalg.norm(values[8] - values[9])
+
+
+def test_a_trend_is_followed_and_noise_is_not():
+    assert forecast_error(signal=1, noise=0) < 0.01
+    assert forecast_error(signal=0, noise=1) < 1.1
