@@ -58,6 +58,11 @@ def run_prompt(
     return result
 
 
+def work(run: dict[str, Any]) -> int:
+    """The blocks that a sampler ran or, where they cannot be seen, its model calls."""
+    return int(run["blocks_run"] or run["calls"] - run["calls_reused"])
+
+
 def _encode_tallies(execution: Execution) -> list[dict[str, Any]]:
     sent = (event.data["run"] for event in execution.events if event.kind == "slipstream.encode")
     return list({(tally["node"], tally["encoder"]): tally for tally in sent}.values())  # the last

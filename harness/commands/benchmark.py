@@ -1,4 +1,4 @@
-"""Measure speed-ups and overheads, on random-weight models, or run a soak test."""
+"""Measure speed-ups and overheads, or fidelity, or run a soak test."""
 
 import argparse
 from pathlib import Path
@@ -12,6 +12,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--devices", help="measure sequence parallelism on these instead, such as cpu,cpu")
     instead("--encode", action="store_true", help="measure Per-Image Encode Cache instead")
+    instead("--fidelity", action="store_true", help="measure Auto Cache's fidelity instead")
     instead("--soak", action="store_true", help="queue 200 mixed prompts on one server instead")
     add("--tokens", type=count, action="append", help="with --devices: only this length")
     add("--comfyui", type=Path, metavar="DIR", help="your ComfyUI; run this with its Python")
@@ -23,6 +24,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=int,
         help="the picture's side (default: 192; 1024 on a GPU or with --encode)",
     )
+    add = parser.add_argument_group(
+        "with --fidelity", "The first five may be repeated. Without them, all are drawn from."
+    ).add_argument
+    add("--model", action="append", help="such as cifar10-flow or mixture-b-eps")
+    add("--scheduler", action="append")
+    add("--sampler", action="append")
+    add("--steps", type=count, action="append")
+    add("--speedup", type=float, action="append")
+    add("--settings", type=count, default=18, help="to draw for a model (default: %(default)s)")
+    add("--seed", type=int, default=0, help="of the draw and of the noise (default: %(default)s)")
 
 
 def execute(flags: argparse.Namespace) -> int:
@@ -33,6 +44,11 @@ def execute(flags: argparse.Namespace) -> int:
     from ..library import import_comfyui
 
     import_comfyui(find_host(flags.comfyui).root, flags.cpu or "cpu" in (flags.devices or ""))
+    if flags.fidelity:
+        from ..benchmarks.fidelity import grid
+
+        axes = grid.Axes.chosen(flags.model, flags.scheduler, flags.sampler, flags.steps)
+        return int(not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed))
     from ..benchmarks import caches, encode, parallel
 
     if flags.encode:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..client import Client, Prompt
-from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models
+from ..demo.pretrained import KINDS, REPOSITORY
+from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models, with_pretrained_weights
 from ..edits import overridden
 from ..errors import HarnessError
 from ..host import find_host
@@ -68,6 +69,11 @@ def add_workflow_flags(
         help="deadline for a run (default: %(default)g)",
     )
     add("--demo-models", action="store_true", help="swap in the demo models and their sizes")
+    add(
+        "--pretrained",
+        choices=KINDS,
+        help=f"swap in real weights, {REPOSITORY}, as this kind of model",
+    )
     add("--url", help="use this running ComfyUI instead of starting one")
     add_host_flags(parser)
     add("--models", type=folder, metavar="DIR", help="a further folder like ComfyUI's models")
@@ -101,6 +107,8 @@ def connected(flags: argparse.Namespace) -> Iterator[Client]:
     if flags.demo_models:
         require_demo_models()
     base = DEMO_SERVER if flags.demo_models else ServerOptions()
+    if flags.pretrained:
+        base = with_pretrained_weights(DEMO_SERVER)
     kinds = [path for path in flags.models.iterdir() if path.is_dir()] if flags.models else []
     options = replace(
         base,
@@ -118,6 +126,6 @@ def connected(flags: argparse.Namespace) -> Iterator[Client]:
 
 def prepared(flags: argparse.Namespace, workflow: dict[str, Any], client: Client) -> Prompt:
     prompt = to_prompt(workflow, client.object_info)
-    if flags.demo_models:
-        prompt = on_demo_models(prompt)
+    if flags.demo_models or flags.pretrained:
+        prompt = on_demo_models(prompt, flags.pretrained)
     return overridden(prompt, flags.set, client.object_info)

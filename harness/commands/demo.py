@@ -1,12 +1,13 @@
-"""Run the FLUX and Wan workflows on the demo models, uncached and cached."""
+"""Run the example workflows on real weights and the demo models, uncached and cached."""
 
 import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from ..demo.comparison import WORKFLOWS, compare_workflow, table
+from ..demo.comparison import REAL_CASES, TINY_CASES, compare_case, table
 from ..demo.picture import side_by_side
-from ..demo.swap import DEMO_SERVER, require_demo_models
+from ..demo.swap import DEMO_SERVER, require_demo_models, with_pretrained_weights
+from ..errors import HarnessError
 from ..host import find_host
 from ..progress import say
 from ..runner import check_unused, unused_folder
@@ -19,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_host_flags(parser)
     add = parser.add_argument
     add("--output", type=Path, metavar="DIR", help="default: a new folder in slipstream-output")
-    add("--rounds", type=count, default=5, help="runs of each side (default: %(default)s)")
+    add("--rounds", type=count, default=5, help="runs of each tiny side (default: %(default)s)")
     add("--gpu", action="store_true", help="sample on the GPU instead of the CPU")
 
 
@@ -28,13 +29,19 @@ def execute(flags: argparse.Namespace) -> int:
     check_unused(folder)
     require_demo_models()
     host = find_host(flags.comfyui, flags.python)
+    options, cases, notes = replace(DEMO_SERVER, cpu=not flags.gpu), TINY_CASES, []
+    try:
+        options, cases = with_pretrained_weights(options), REAL_CASES + TINY_CASES
+    except HarnessError as error:
+        notes.append(f"{error}\nSo only the tiny demo models were run.")
+        say(f"{error}\nGoing on with the tiny demo models.")
     say(f"Starting ComfyUI from {host.root}")
     comparisons = []
-    with running_server(host, replace(DEMO_SERVER, cpu=not flags.gpu)) as server:
-        for name in WORKFLOWS:
-            say(f"Running workflows/{name}.json uncached and cached")
-            comparisons.append(compare_workflow(server.client, name, folder / name, flags.rounds))
-    text = table(comparisons, flags.rounds)
+    with running_server(host, options) as server:
+        for case in cases:
+            say(f"Running {case}: uncached, cached, and with fewer steps")
+            comparisons.append(compare_case(server.client, case, folder / case.name, flags.rounds))
+    text = "\n\n".join([table(comparisons, flags.rounds), *notes])
     (folder / "results.md").write_text(text + "\n", encoding="utf-8")
     side_by_side(comparisons).save(folder / "side_by_side.png")
     print(f"\n{text}\n\nThe pictures are in {folder / 'side_by_side.png'}")

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from ..demo.pretrained import REPOSITORY
 from ..errors import HarnessError
 from ..tune import findings
 from ..tune.sweep import Score, Sweep, first_picture
@@ -55,6 +56,8 @@ def execute(flags: argparse.Namespace) -> int:
             prompt = applied(sweep.plain, best.variant, client.object_info)
             fastest.write_text(json.dumps(prompt, indent=1), encoding="utf-8")
     model = "the tiny demo model" if flags.demo_models else flags.workflow.stem
+    if flags.pretrained:
+        model = f"real weights, {REPOSITORY}"
     _report(sweep, scores, folder, model, flags.seeds)
     goal = f"{flags.min_psnr:g} dB and SSIM {flags.min_ssim:g}"
     if best is None:

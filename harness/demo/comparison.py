@@ -1,21 +1,45 @@
-"""An example workflow on the demo models, with its cache bypassed and with it on."""
+"""An example workflow on a demo model: uncached, cached, and with fewer steps."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..client import Client
-from ..edits import CACHE_NODES, bypassed
+from ..client import Client, Prompt
+from ..edits import CACHE_NODES, bypassed, overridden
 from ..fidelity import psnr, result_frames
 from ..host import PACK_ROOT
-from ..runner import run_prompt
+from ..runner import run_prompt, work
 from ..tables import markdown_table
 from ..workflow import read_workflow, to_prompt
+from .pretrained import CREDIT, KINDS
 from .swap import on_demo_models
 
-WORKFLOWS = ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
+
+@dataclass(frozen=True)
+class Case:
+    workflow: str
+    pretrained: str | None = None
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.workflow}-{self.pretrained}" if self.pretrained else self.workflow
+
+    @property
+    def weights(self) -> str:
+        return f"real, as {self.pretrained}" if self.pretrained else "tiny"
+
+    def __str__(self) -> str:
+        return f"{self.workflow} (weights: {self.weights})"
+
+
+REAL_CASES = [Case("flux_auto_cache", kind, ("SlipstreamAutoCache.speedup=3",)) for kind in KINDS]
+TINY_CASES = [
+    Case(name) for name in ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
+]
 
 
 @dataclass(frozen=True)
@@ -24,66 +48,92 @@ class Side:
     milliseconds: float
     run: dict[str, Any]
 
+    @property
+    def work(self) -> int:
+        return work(self.run)
+
 
 @dataclass(frozen=True)
 class Comparison:
-    name: str
+    case: Case
     text: str
     uncached: Side
     cached: Side
+    fewer_steps: Side  # the fewest that do at least the cached side's work
 
     @property
     def speedup(self) -> float:
         return self.uncached.milliseconds / self.cached.milliseconds
 
-    @property
-    def psnr(self) -> float:
-        return psnr(self.uncached.frames, self.cached.frames)
+    def psnr(self, side: Side) -> float:
+        return psnr(self.uncached.frames, side.frames)
 
 
-def compare_workflow(client: Client, name: str, folder: Path, rounds: int) -> Comparison:
-    workflow = read_workflow(PACK_ROOT / "workflows" / f"{name}.json")
-    cached = on_demo_models(to_prompt(workflow, client.object_info))
-    prompts = {"uncached": bypassed(cached, CACHE_NODES), "cached": cached}
+def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Comparison:
+    info = client.object_info
+    workflow = read_workflow(PACK_ROOT / "workflows" / f"{case.workflow}.json")
+    cached = on_demo_models(to_prompt(workflow, info), case.pretrained)
+    cached = overridden(cached, case.overrides, info)
+    plain = bypassed(cached, CACHE_NODES)
+    prompts = {"uncached": plain, "cached": cached}
+    # The real weights take long enough to be timed once.
+    uncached, fast = _sides(client, prompts, folder, 1 if case.pretrained else rounds)
+    steps = math.ceil(uncached.run["settings"]["steps"] * fast.work / uncached.work)
+    fewer = {"fewer-steps": overridden(plain, [f"KSampler.steps={steps}"], info)}
+    text = next(node["inputs"]["text"] for node in cached.values() if "text" in node["inputs"])
+    return Comparison(case, text, uncached, fast, *_sides(client, fewer, folder, 1))
+
+
+def _sides(client: Client, prompts: dict[str, Prompt], folder: Path, rounds: int) -> list[Side]:
     results: dict[str, list[dict[str, Any]]] = {side: [] for side in prompts}
     for i in range(1, rounds + 1):  # in turns, so that a busy moment hits both sides
         for side, prompt in prompts.items():
             results[side].append(run_prompt(client, prompt, folder / f"{side}-{i}"))
-    sides = {
-        side: Side(
+    return [
+        Side(
             result_frames(runs[0], folder / f"{side}-1"),
             min(result["runs"][0]["total_ms"] for result in runs),
             runs[0]["runs"][0],
         )
         for side, runs in results.items()
-    }
-    text = next(node["inputs"]["text"] for node in cached.values() if "text" in node["inputs"])
-    return Comparison(name, text, **sides)
+    ]
 
 
 def table(comparisons: list[Comparison], rounds: int) -> str:
+    header = [
+        "Workflow",
+        "Weights",
+        "Uncached",
+        "Cached",
+        "Speed-up",
+        "Work",
+        "PSNR",
+        "Fewer steps",
+    ]
     rows = [
         [
-            c.name,
+            c.case.workflow,
+            c.case.weights,
             f"{c.uncached.milliseconds:.0f} ms",
             f"{c.cached.milliseconds:.0f} ms",
             f"{c.speedup:.2f}x",
-            f"{c.cached.run['blocks_run']} of {c.uncached.run['blocks_run']}",
-            f"{c.psnr:.1f} dB",
+            f"{c.cached.work} of {c.uncached.work} {'calls' if c.case.pretrained else 'blocks'}",
+            f"{c.psnr(c.cached):.1f} dB",
+            f"{c.psnr(c.fewer_steps):.1f} dB at {c.fewer_steps.run['settings']['steps']}",
         ]
         for c in comparisons
     ]
     device = comparisons[0].cached.run["device"]["name"]
+    has_real = any(c.case.pretrained for c in comparisons)
     return "\n".join(
         [
-            markdown_table(
-                ["Workflow", "Uncached", "Cached", "Speed-up", "Blocks run", "PSNR"], rows
-            ),
+            markdown_table(header, rows),
             "",
-            f"Wall-clock sampling time of the tiny demo models on {device}; best of {rounds}.",
-            "PSNR is against the uncached picture. The settings are the workflows' own:",
+            *([f"The real weights are {CREDIT}, timed once."] if has_real else []),
+            f"Times are the sampler's wall clock on {device}; the tiny models' best of {rounds}.",
+            "PSNR is against the uncached pictures. Fewer steps do at least the cache's work.",
             "",
-            *(f"- {c.name}: {_settings(c.cached.run)}" for c in comparisons),
+            *(f"- {c.case}: {_settings(c.cached.run)}" for c in comparisons),
         ]
     )
 

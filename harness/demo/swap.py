@@ -1,11 +1,14 @@
 """Makes a FLUX, Qwen-Image or Wan workflow run on the demo models: swaps loaders and sizes."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 from ..client import Prompt
+from ..edits import bypassed
 from ..errors import HarnessError
 from ..server import ServerOptions
+from .pretrained import pretrained_folder
 
 MODELS = Path(__file__).with_name("models")
 DEMO_SERVER = ServerOptions(
@@ -17,17 +20,35 @@ DEMO_SERVER = ServerOptions(
 SIZES = {
     "flux": {"width": 96, "height": 96, "batch_size": 16},
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
+    "cifar10": {"width": 32, "height": 32, "batch_size": 6},
 }
 STANDS_IN = {"flux": "flux", "qwen": "flux", "wan": "wan"}  # by a word in the file's name
+# They would replace the real weights' noise schedule with one that it was not trained on.
+SHIFT_NODES = ("ModelSamplingFlux", "ModelSamplingSD3", "ModelSamplingAuraFlow")
 SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo", "WanImageToVideo")
 
 
-def on_demo_models(prompt: Prompt) -> Prompt:
+def with_pretrained_weights(options: ServerOptions) -> ServerOptions:
+    """Downloads them the first time."""
+    folders = (*options.model_folders, ("demo_pretrained", pretrained_folder()))
+    return replace(options, model_folders=folders)
+
+
+def on_demo_models(prompt: Prompt, pretrained: str | None = None) -> Prompt:
+    """`pretrained` runs the real weights instead, as a "flow" or an "eps" model."""
     family = _family(prompt)
+    if pretrained:
+        if family != "flux":
+            raise HarnessError("The real weights make pictures, so they cannot stand in for Wan.")
+        family, prompt = "cifar10", bypassed(prompt, SHIFT_NODES)
     prompt = copy.deepcopy(prompt)
     for node in prompt.values():
         kind = node["class_type"]
-        if "unet_name" in node["inputs"]:
+        if "unet_name" in node["inputs"] and pretrained:
+            if kind != "UNETLoader":
+                raise HarnessError(f"The real weights are a UNet, which {kind} cannot load.")
+            node.update(class_type="DemoPretrainedLoader", inputs={"kind": pretrained})
+        elif "unet_name" in node["inputs"]:
             node["inputs"].update(unet_name=f"demo_{family}.safetensors", weight_dtype="default")
         elif kind in ("CLIPLoader", "DualCLIPLoader"):
             node.update(class_type="DemoCLIPLoader", inputs={})

@@ -6,14 +6,13 @@ import shutil
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..client import Client, Prompt
 from ..compare.comparison import Comparison
 from ..compare.results import Result, read_result
 from ..errors import HarnessError, WorkflowFailed
 from ..progress import say
-from ..runner import RESULT_FILE, run_prompt
+from ..runner import RESULT_FILE, run_prompt, work
 from .variants import Variant, applied, reseeded, timed, uncached
 
 IDENTICAL_DB = 100.0  # stands for infinity in means and plots
@@ -96,7 +95,7 @@ class Sweep:
         return Score(
             variant,
             sum(run["total_ms"] for run in before) / sum(run["total_ms"] for run in after),
-            sum(map(_work, before)) / sum(map(_work, after)),
+            sum(map(work, before)) / sum(map(work, after)),
             statistics.mean(min(pair.psnr or 0, IDENTICAL_DB) for pair in pairs),
             statistics.mean(pair.ssim or 0 for pair in pairs),
             first_picture(results[0]),
@@ -105,7 +104,3 @@ class Sweep:
 
 def first_picture(result: Result) -> Path:
     return next(iter(result.pictures.values()))[0]
-
-
-def _work(run: dict[str, Any]) -> int:
-    return int(run["blocks_run"] or run["calls"] - run["calls_reused"])

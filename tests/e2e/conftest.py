@@ -1,25 +1,37 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from slipstream.harness.cli import run_command
-from slipstream.harness.demo.swap import DEMO_SERVER, on_demo_models
+from slipstream.harness.demo.pretrained import pretrained_folder
+from slipstream.harness.demo.swap import DEMO_SERVER, on_demo_models, with_pretrained_weights
 from slipstream.harness.edits import overridden
+from slipstream.harness.errors import HarnessError
 from slipstream.harness.host import PACK_ROOT
 from slipstream.harness.server import running_server
 from slipstream.harness.workflow import read_workflow, to_prompt
 
 
 @pytest.fixture(scope="session")
+def pretrained():
+    try:
+        return pretrained_folder()
+    except HarnessError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
 def server(pytestconfig):
     front_end = pytestconfig.getoption("--front-end")
     arguments = ("--front-end-root", front_end) if front_end else ()
-    with running_server(
-        pytestconfig.host, replace(DEMO_SERVER, cpu=True, arguments=arguments)
-    ) as server:
+    options = replace(DEMO_SERVER, cpu=True, arguments=arguments)
+    with suppress(HarnessError):  # the tests that need them ask for `pretrained`
+        options = with_pretrained_weights(options)
+    with running_server(pytestconfig.host, options) as server:
         yield server
 
 

@@ -1,21 +1,27 @@
 """The demo's pictures and figures. Its wall-clock targets are for the demo itself to show."""
 
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from slipstream.harness.demo import scenes
-from slipstream.harness.demo.comparison import WORKFLOWS, compare_workflow, table
+from slipstream.harness.demo.comparison import REAL_CASES, TINY_CASES, compare_case, table
 from slipstream.harness.demo.picture import side_by_side
 from slipstream.harness.demo.standins import words
 from slipstream.harness.demo.swap import MODELS
+from slipstream.harness.host import PACK_ROOT
 
 
 @pytest.fixture(scope="module")
 def comparisons(server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    return {name: compare_workflow(server.client, name, folder / name, 1) for name in WORKFLOWS}
+    return {c.name: compare_case(server.client, c, folder / c.name, 1) for c in TINY_CASES}
 
 
 def nearest(pixels, names):
@@ -45,7 +51,7 @@ def described(frame):
     return {colour, max(words.SHAPES, key=overlap), ground}, torch.stack(centre)
 
 
-@pytest.mark.parametrize("name", WORKFLOWS)
+@pytest.mark.parametrize("name", [case.name for case in TINY_CASES])
 def test_pictures_follow_their_prompts(comparisons, name):
     comparison = comparisons[name]
     asked = {
@@ -67,7 +73,7 @@ def test_pictures_follow_their_prompts(comparisons, name):
 def test_the_headline_workflows_save_enough_work_at_25_db(comparisons, name, least):
     comparison = comparisons[name]
     assert comparison.uncached.run["blocks_run"] / comparison.cached.run["blocks_run"] >= least
-    assert 25 <= comparison.psnr < np.inf
+    assert 25 <= comparison.psnr(comparison.cached) < np.inf
 
 
 def test_the_table_and_the_picture(comparisons):
@@ -75,12 +81,46 @@ def test_the_table_and_the_picture(comparisons):
     text = table([flux], 1)
     assert f"{flux.speedup:.2f}x" in text
     assert f"{flux.cached.run['blocks_run']} of 336" in text
+    assert f"{flux.psnr(flux.fewer_steps):.1f} dB at" in text
+    assert 0 <= flux.fewer_steps.work - flux.cached.work < 12
     assert "rdt=0.6" in text
     picture = np.asarray(side_by_side([flux]))
-    for left, side in ((16, flux.uncached), (512, flux.cached)):
+    for left, side in ((16, flux.uncached), (512, flux.cached), (1008, flux.fewer_steps)):
         assert (
             picture[60:220, left : left + 160] == Image.fromarray(side.frames[0]).resize((160, 160))
         ).all()
+
+
+@pytest.mark.usefixtures("pretrained")
+def test_real_weights_run_through_the_server_and_beat_fewer_steps(server, tmp_path):
+    case = REAL_CASES[0]
+    small = replace(case, overrides=(*case.overrides, "EmptySD3LatentImage.batch_size=2"))
+    real = compare_case(server.client, small, tmp_path, 1)
+    assert real.uncached.frames.shape == (2, 32, 32, 3)
+    assert (real.uncached.work, real.cached.work, real.fewer_steps.work) == (28, 9, 9)
+    assert real.psnr(real.cached) > real.psnr(real.fewer_steps) + 5
+    assert "google/ddpm-cifar10-32 (Ho, Jain" in table([real], 1)
+
+
+@pytest.mark.usefixtures("pretrained")
+def test_run_takes_the_real_weights_for_a_picture_workflow_only(run_json):
+    small = ["--set", "KSampler.steps=3", "--set", "EmptySD3LatentImage.batch_size=1"]
+    workflows = PACK_ROOT / "workflows"
+    code, result = run_json(workflows / "flux_auto_cache.json", "--pretrained", "eps", *small)
+    assert (code, result["runs"][0]["steps"][0]["sigma"]) == (0, pytest.approx(157.4, abs=0.1))
+    code, result = run_json(workflows / "wan_auto_cache.json", "--pretrained", "eps")
+    assert (code, "cannot stand in for Wan" in result["error"]) == (1, True)
+
+
+def test_with_no_network_the_demo_says_so_and_runs_the_rest(pytestconfig, tmp_path):
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    command = [sys.executable, "-m", "slipstream.harness.cli", "demo", "--rounds", "1"]
+    command += ["--comfyui", str(pytestconfig.host.root), "--python", sys.executable]
+    result = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Could not download the real weights" in result.stdout
+    assert all(case.name in result.stdout for case in TINY_CASES)
+    assert (tmp_path / "slipstream-output/demo-1/side_by_side.png").is_file()
 
 
 def test_the_weights_stay_small():

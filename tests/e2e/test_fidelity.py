@@ -1,4 +1,6 @@
-"""Auto Cache on the trained demo models, against holding the last velocity."""
+"""Auto Cache's fidelity: its targets on real weights, and a seeded slice of the benchmark."""
+
+from dataclasses import replace
 
 import comfy.samplers
 import numpy as np
@@ -6,13 +8,91 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from slipstream.harness.benchmarks.fidelity.cells import Setting, measure, sampled
+from slipstream.harness.benchmarks.fidelity.grid import Axes
+from slipstream.harness.benchmarks.fidelity.subjects import HELD_OUT, subject
+from slipstream.harness.cli import run_command
 from slipstream.harness.demo.standins import words
 from support import patches
 from support.diffusers_twins import conditioning, demo_model
 from support.models import auto_cache, sample
 
 PROMPTS = ["red ball grass", "blue box sand", "white ring slate", "yellow pyramid water"]
-FORECAST = [n for n in comfy.samplers.SAMPLER_NAMES if "cfg_pp" not in n and n != "dpm_adaptive"]
+SEED = 7  # no constant was chosen on it
+DETERMINISTIC = [
+    *("euler", "heun", "heunpp2", "dpm_2", "lms", "dpm_fast", "dpmpp_2m", "ipndm", "ipndm_v"),
+    *("deis", "res_multistep", "gradient_estimation", "exp_heun_2_x0", "ddim", "uni_pc"),
+    "uni_pc_bh2",
+]
+
+
+@pytest.mark.usefixtures("pretrained")
+@pytest.mark.parametrize(
+    ("model", "sampler", "steps", "targets"),
+    [
+        ("cifar10-flow", "euler", 28, {2: 45, 3: 37, 4: 31}),
+        ("cifar10-eps", "euler", 28, {2: 46, 3: 36, 4: 27}),
+        ("cifar10-flow", "res_multistep", 20, {2: 35.5}),
+    ],
+)
+def test_the_targets_on_real_weights(model, sampler, steps, targets):
+    setting, patcher = Setting(model, "simple", sampler, steps, SEED), subject(model).model
+    plain = sampled(setting, patcher)
+    for speedup, least in targets.items():
+        score = sampled(setting, auto_cache(patcher, speedup)).against(plain)
+        assert score.work_ratio >= speedup
+        assert score.psnr >= least
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *Axes.chosen(HELD_OUT, samplers=DETERMINISTIC).draw(9, SEED),
+        Setting("mixture-b-flow", "simple", "uni_pc", 300, SEED),
+        Setting("demo-flux", "normal", "euler", 20, SEED),
+        Setting("demo-flux", "kl_optimal", "dpmpp_2m", 20, SEED),
+    ],
+    ids=str,
+)
+def test_no_worse_than_fewer_steps(setting):
+    for cell in measure(setting, (2, 3, 4), easycache=False):
+        assert not cell.adds_noise
+        assert cell.auto_cache.work_ratio >= cell.speedup / 2
+        assert cell.margin >= -1
+
+
+@pytest.mark.parametrize("name", [n for n in comfy.samplers.SAMPLER_NAMES if n != "dpm_adaptive"])
+def test_every_core_sampler_is_judged_rightly_and_beats_fewer_steps(name):
+    setting = Setting("mixture-b-eps", "simple", name, 20, SEED)
+    (cell,) = measure(setting, [2], easycache=False)
+    assert cell.adds_noise == (
+        name not in DETERMINISTIC and name.removesuffix("_cfg_pp") not in DETERMINISTIC
+    )
+    assert cell.margin >= -1
+
+
+def test_the_benchmark_reports_rivals_the_worst_cell_and_noise_apart(capsys):
+    flags = "--model mixture-b-flow --scheduler beta --steps 20 --speedup 2 --speedup 3 --cpu"
+    samplers = ["--sampler", "euler", "--sampler", "euler_ancestral"]
+    assert run_command(["benchmark", "--fidelity", *flags.split(), *samplers]) == 0
+    cells, _, clean, _, noisy, _ = capsys.readouterr().out.split("\n\n")
+    rows = [[field.strip() for field in line.split("|")] for line in cells.splitlines()[2:]]
+    assert len(rows) == 4
+    assert all(float(row[5].split("(")[1].removesuffix("x)")) > 1 for row in rows)  # EasyCache
+    assert "held out" in clean
+    assert min((row[6] for row in rows[:2]), key=float) in clean
+    assert min((row[6] for row in rows[2:]), key=float) in noisy
+
+
+def test_the_benchmark_names_an_unknown_model(capsys):
+    assert run_command(["benchmark", "--fidelity", "--cpu", "--model", "flux"]) == 1
+    assert "--model 'flux' is not one of: cifar10-flow" in capsys.readouterr().err
+
+
+def test_another_seed_draws_other_settings_but_every_scheduler():
+    first, second = (Axes.chosen(["demo-flux"]).draw(9, seed) for seed in (0, 1))
+    assert [replace(setting, seed=0) for setting in second] != first
+    assert {setting.scheduler for setting in second} == set(comfy.samplers.SCHEDULER_NAMES)
 
 
 def holding(model, evaluations, real):
@@ -58,12 +138,12 @@ def gain_over_holding(model, sampler, steps=14, copies=1):
     return float(10 * (errors[0] / errors[1]).log10().mean())
 
 
-@pytest.mark.parametrize("sampler", FORECAST)
+@pytest.mark.parametrize("sampler", DETERMINISTIC)
 def test_never_worse_than_holding(sampler):
-    assert gain_over_holding(demo_model("flux"), sampler) > -0.01
+    assert gain_over_holding(demo_model("flux"), sampler) > 0
 
 
 @pytest.mark.parametrize("sampler", ["euler", "uni_pc"])
-@pytest.mark.parametrize("amount", [0.05, 0.2])
+@pytest.mark.parametrize("amount", [0.05, 0.2, 0.5])
 def test_never_worse_than_holding_on_a_rough_model(sampler, amount):
     assert gain_over_holding(rough(demo_model("flux"), amount), sampler, 20, copies=2) > 0

@@ -5,10 +5,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import comfy.latent_formats
+import folder_paths
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import ComfyExtension, io
 
 from . import codec, words
+from .cifar10 import Cifar10
+from .pixel_models import KINDS, pixel_model
 
 LARGEST_SIDE = 512
 
@@ -42,6 +46,16 @@ class Autoencoder:
         if self._is_video:
             return torch.stack([codec.decode_video(video) for video in latent])
         return codec.decode(latent)
+
+
+class PixelAutoencoder:
+    """For a model whose latent is the picture, from -1 to 1."""
+
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        return pixels.movedim(-1, 1) * 2 - 1
+
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
+        return ((latent.float().cpu() + 1) / 2).clamp(0, 1).movedim(1, -1)
 
 
 class VisionEncoder:
@@ -89,12 +103,27 @@ class DemoCLIPLoader(io.ComfyNode):
 class DemoVAELoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.Combo.Input("family", options=["flux", "wan"])]
+        inputs = [io.Combo.Input("family", options=["flux", "wan", "cifar10"])]
         return io.Schema("DemoVAELoader", category="demo", inputs=inputs, outputs=[io.Vae.Output()])
 
     @classmethod
     def execute(cls, family: str) -> io.NodeOutput:
-        return io.NodeOutput(Autoencoder(family))
+        return io.NodeOutput(PixelAutoencoder() if family == "cifar10" else Autoencoder(family))
+
+
+class DemoPretrainedLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Combo.Input("kind", options=list(KINDS))]
+        outputs = [io.Model.Output()]
+        return io.Schema("DemoPretrainedLoader", category="demo", inputs=inputs, outputs=outputs)
+
+    @classmethod
+    def execute(cls, kind: str) -> io.NodeOutput:
+        if "demo_pretrained" not in folder_paths.folder_names_and_paths:
+            raise ValueError("This ComfyUI was started without the real weights (--pretrained).")
+        (folder,) = folder_paths.get_folder_paths("demo_pretrained")
+        return io.NodeOutput(pixel_model(Cifar10(folder), kind))
 
 
 class DemoInputCopy(io.ComfyNode):
@@ -111,14 +140,25 @@ class DemoInputCopy(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any) -> io.NodeOutput:
-        def on_a_copy(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            return executor(x.clone(), *args, **kwargs)
+        return io.NodeOutput(with_input_copy(model))
 
-        model = model.clone()
-        model.add_wrapper_with_key("diffusion_model", "input_copy", on_a_copy)
-        return io.NodeOutput(model)
+
+def with_input_copy(model: ModelPatcher) -> ModelPatcher:
+    def on_a_copy(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return executor(x.clone(), *args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper_with_key("diffusion_model", "input_copy", on_a_copy)
+    return model
 
 
 class StandInExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [DemoCLIPLoader, DemoCLIPVisionLoader, DemoLoadImage, DemoInputCopy, DemoVAELoader]
+        return [
+            DemoCLIPLoader,
+            DemoCLIPVisionLoader,
+            DemoLoadImage,
+            DemoInputCopy,
+            DemoPretrainedLoader,
+            DemoVAELoader,
+        ]

@@ -1,0 +1,134 @@
+"""One setting of the fidelity benchmark: Auto Cache, fewer steps and EasyCache at equal work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from comfy_extras.nodes_easycache import EasyCacheNode
+
+from ....cache_backends.auto.config import AutoCacheConfig
+from ....nodes.runtime import journal
+from ....nodes.runtime.plan import with_cache, with_timing
+from ...demo.standins.loaders import with_input_copy
+from ..sampling import sample
+from .subjects import subject
+
+HIGHEST_DB = 60.0  # about what rounding to 8 bits costs, so that no mean rests on equal pictures
+EASYCACHE_THRESHOLDS = (0.2, 0.6, 2.0)
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    scheduler: str
+    sampler: str
+    steps: int
+    seed: int
+
+    @property
+    def sampling(self) -> str:
+        return f"{self.sampler}, {self.scheduler}, {self.steps} steps"
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.sampling}"
+
+
+@dataclass(frozen=True)
+class Score:
+    psnr: float
+    work_ratio: float  # the plain run's model calls, over these
+
+
+@dataclass(frozen=True)
+class Cell:
+    setting: Setting
+    speedup: float
+    adds_noise: bool
+    auto_cache: Score
+    fewer_steps: Score
+    easycache: Score | None
+
+    @property
+    def margin(self) -> float:
+        return self.auto_cache.psnr - self.fewer_steps.psnr
+
+
+@dataclass(frozen=True)
+class Sampled:
+    pictures: torch.Tensor
+    calls: int
+    message: str
+
+    def against(self, plain: "Sampled") -> Score:
+        errors = (self.pictures - plain.pictures).square().flatten(1).mean(1).nan_to_num(1)
+        decibels = (-10 * errors.log10()).clamp(max=HIGHEST_DB)
+        return Score(float(decibels.mean()), plain.calls / self.calls)
+
+
+def sampled(setting: Setting, model: ModelPatcher) -> Sampled:
+    job, calls = subject(setting.model), []
+
+    def counted(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        calls.append(1)
+        return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "counted", counted)  # inside EasyCache's
+    latent = sample(
+        with_timing(model),
+        job.latent,
+        setting.steps,
+        job.conditioning(),
+        job.conditioning(negative=True),
+        seed=setting.seed,
+        cfg=job.cfg,
+        sampler=setting.sampler,
+        scheduler=setting.scheduler,
+    )
+    run = journal.current_runs()[-1]
+    message = run["cache"]["message"] if run["cache"] else ""
+    return Sampled(job.decode(latent), len(calls), message)
+
+
+def fewer_steps(setting: Setting, plain: Sampled, calls: int) -> Score:
+    """At `calls` model calls. Where no step count makes that many, interpolated."""
+
+    @cache
+    def run(steps: int) -> Sampled:
+        return sampled(replace(setting, steps=steps), subject(setting.model).model)
+
+    steps = max(3, setting.steps * calls // plain.calls)
+    while run(steps).calls < calls:
+        steps += 1
+    flanking = [run(steps)] if run(steps).calls == calls else [run(steps - 1), run(steps)]
+    psnr = np.interp(calls, [r.calls for r in flanking], [r.against(plain).psnr for r in flanking])
+    return Score(float(psnr), plain.calls / calls)
+
+
+def measure(setting: Setting, speedups: Sequence[float], easycache: bool = True) -> list[Cell]:
+    model = subject(setting.model).model
+    plain = sampled(setting, model)
+    rivals = [
+        sampled(setting, EasyCacheNode.execute(with_input_copy(model), limit, 0.15, 0.95, False)[0])
+        for limit in (EASYCACHE_THRESHOLDS if easycache else ())
+    ]
+    cells = []
+    for speedup in speedups:
+        ours = sampled(setting, with_cache(model, AutoCacheConfig(speedup)))
+        nearest = min(rivals, key=lambda run: abs(run.calls - ours.calls), default=None)
+        cells.append(
+            Cell(
+                setting,
+                speedup,
+                "adds fresh noise" in ours.message,
+                ours.against(plain),
+                fewer_steps(setting, plain, ours.calls),
+                nearest.against(plain) if nearest else None,
+            )
+        )
+    return cells

@@ -1,0 +1,94 @@
+"""Draws settings from models x schedulers x samplers x step counts, and measures each.
+
+The whole grid would take weeks, and a fixed part of it could be tuned to. So a seed draws both the
+settings and the noise, and every scheduler and sampler takes its turn.
+"""
+
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import TypeVar
+
+import comfy.samplers
+
+from ...errors import HarnessError
+from ...progress import say
+from .cells import Cell, Setting, measure
+from .report import LARGEST_LOSS, report
+from .subjects import BUILDERS, subject
+
+STEPS, SPEEDUPS = (20, 24, 30, 40, 50), (2.0, 3.0, 4.0)
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Axes:
+    models: Sequence[str]
+    schedulers: Sequence[str]
+    samplers: Sequence[str]
+    steps: Sequence[int]
+
+    @classmethod
+    def chosen(
+        cls,
+        models: Sequence[str] | None = None,
+        schedulers: Sequence[str] | None = None,
+        samplers: Sequence[str] | None = None,
+        steps: Sequence[int] | None = None,
+    ) -> "Axes":
+        """An axis that is not given has all its values."""
+        # dpm_adaptive takes no step count, so it has no fewer steps to be compared with.
+        core = [name for name in comfy.samplers.SAMPLER_NAMES if name != "dpm_adaptive"]
+        return cls(
+            _among("model", models, list(BUILDERS)),
+            _among("scheduler", schedulers, comfy.samplers.SCHEDULER_NAMES),
+            _among("sampler", samplers, core),
+            steps or STEPS,
+        )
+
+    def draw(self, count: int, seed: int) -> list[Setting]:
+        """`count` settings for each model, or all that there are."""
+        generator = random.Random(seed)
+        axes = (self.schedulers, self.samplers, self.steps)
+        if len(everything := list(product(*axes))) <= count:
+            return [Setting(model, *row, seed) for model in self.models for row in everything]
+        schedulers, samplers = _turns(self.schedulers, generator), _turns(self.samplers, generator)
+        steps = _turns(self.steps, generator)
+        return [
+            Setting(model, next(schedulers), next(samplers), next(steps), seed)
+            for model in self.models
+            for _ in range(count)
+        ]
+
+
+def _among(axis: str, wanted: Sequence[str] | None, known: Sequence[str]) -> Sequence[str]:
+    for name in wanted or ():
+        if name not in known:
+            raise HarnessError(f"--{axis} {name!r} is not one of: {', '.join(known)}.")
+    return wanted or known
+
+
+def _turns(values: Sequence[Item], generator: random.Random) -> Iterator[Item]:
+    while True:
+        yield from generator.sample(values, len(values))
+
+
+def run_benchmark(axes: Axes, speedups: Sequence[float] | None, count: int, seed: int) -> bool:
+    """Prints tables, and returns whether no deterministic cell lost to fewer steps."""
+    if speedups and not all(speedup >= 1 for speedup in speedups):
+        raise HarnessError("--speedup must be 1 or more.")
+    for model in axes.models:  # a failed download should not come after an hour's work
+        subject(model)
+    logging.disable(logging.WARNING)
+    cells: list[Cell] = []
+    settings = axes.draw(count, seed)
+    try:
+        for index, setting in enumerate(settings, 1):
+            say(f"[{index}/{len(settings)}] {setting}")
+            cells += measure(setting, speedups or SPEEDUPS)
+    finally:
+        logging.disable(logging.NOTSET)
+    print(report(cells))
+    return all(cell.adds_noise or cell.margin >= -LARGEST_LOSS for cell in cells)

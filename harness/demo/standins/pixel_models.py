@@ -1,0 +1,97 @@
+"""A network that predicts the noise in RGB pixels, as a ComfyUI MODEL of either kind."""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.latent_formats
+import comfy.model_base
+import comfy.model_management
+import comfy.model_patcher
+import comfy.model_sampling
+import comfy.supported_models_base
+import torch
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
+
+KINDS = ("flow", "eps")
+BETAS = torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)  # DDPM's
+# A flow model's t = 1 is infinite noise, which DDPM's schedule never reaches.
+FIRST_T, SHIFT = 0.98, 2.0
+
+# From pixels plus sigma times noise, each picture's sigma, and the prompt, to that noise.
+NoisePredictor = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+def ddpm_sigmas() -> torch.Tensor:
+    signal = torch.cumprod(1 - BETAS, 0)
+    return ((1 - signal) / signal).sqrt().float()
+
+
+class Pixels(comfy.latent_formats.LatentFormat):
+    latent_channels = 3
+    spacial_downscale_ratio = 1
+
+
+class _Config(comfy.supported_models_base.BASE):
+    latent_format = Pixels
+    memory_usage_factor = 4.0
+
+
+class _FlowSampling(comfy.model_sampling.ModelSamplingDiscreteFlow, comfy.model_sampling.CONST):
+    def sigma(self, timestep: torch.Tensor) -> torch.Tensor:
+        return FIRST_T * super().sigma(timestep)
+
+    def percent_to_sigma(self, percent: float) -> float:
+        return float(FIRST_T * super().percent_to_sigma(percent)) if percent > 0 else 1.0
+
+
+class _Network(torch.nn.Module):
+    dtype = torch.float32
+
+    def __init__(self, predictor: NoisePredictor, kind: str) -> None:
+        super().__init__()
+        self.predictor, self.kind = predictor, kind
+        self.register_buffer("sigmas", ddpm_sigmas())
+
+    def forward(self, x: torch.Tensor, timestep: torch.Tensor, **keywords: Any) -> torch.Tensor:
+        """Through the wrappers that core's EasyCache uses."""
+        options = keywords["transformer_options"]
+        wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
+        executor = WrapperExecutor.new_class_executor(self._forward, self, wrappers)
+        return executor.execute(x, timestep, keywords.get("context"), options)
+
+    def _forward(
+        self, x: torch.Tensor, timestep: torch.Tensor, context: torch.Tensor | None, _: object
+    ) -> torch.Tensor:
+        if self.kind == "eps":
+            sigma = self.get_buffer("sigmas")[timestep.long()]
+            return self.predictor(x * (1 + sigma**2).sqrt().view(-1, 1, 1, 1), sigma, context)
+        t = (timestep / 1000).clamp(max=FIRST_T).view(-1, 1, 1, 1)
+        noise = self.predictor(x / (1 - t), (t / (1 - t)).flatten(), context)
+        return (noise - x) / (1 - t)
+
+
+class EpsModel(comfy.model_base.BaseModel):
+    """Like Stable Diffusion: whole timesteps, and sigmas up to 157."""
+
+    def __init__(self, config: _Config) -> None:
+        super().__init__(config, comfy.model_base.ModelType.EPS)
+        self.model_sampling.set_sigmas(ddpm_sigmas())
+
+
+class FlowModel(comfy.model_base.BaseModel):
+    """Like FLUX: it predicts the velocity, and its sigmas are under 1."""
+
+    def __init__(self, config: _Config) -> None:
+        super().__init__(config, comfy.model_base.ModelType.FLOW)
+        self.model_sampling = _FlowSampling()
+        self.model_sampling.set_parameters(shift=SHIFT)
+
+
+def pixel_model(predictor: NoisePredictor, kind: str) -> comfy.model_patcher.ModelPatcher:
+    config = _Config({"disable_unet_model_creation": True})
+    model = FlowModel(config) if kind == "flow" else EpsModel(config)
+    model.diffusion_model = _Network(predictor, kind).requires_grad_(False)
+    devices = comfy.model_management
+    return comfy.model_patcher.ModelPatcher(
+        model, devices.get_torch_device(), devices.unet_offload_device()
+    )
