@@ -1,8 +1,5 @@
 """The demo's pictures and figures. Its wall-clock targets are for the demo itself to show."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -110,17 +107,6 @@ def test_run_takes_the_real_weights_for_a_picture_workflow_only(run_json):
     assert (code, result["runs"][0]["steps"][0]["sigma"]) == (0, pytest.approx(157.4, abs=0.1))
     code, result = run_json(workflows / "wan_auto_cache.json", "--pretrained", "eps")
     assert (code, "cannot stand in for Wan" in result["error"]) == (1, True)
-
-
-def test_with_no_network_the_demo_says_so_and_runs_the_rest(pytestconfig, tmp_path):
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
-    command = [sys.executable, "-m", "slipstream.harness.cli", "demo", "--rounds", "1"]
-    command += ["--comfyui", str(pytestconfig.host.root), "--python", sys.executable]
-    result = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "Could not download the real weights" in result.stdout
-    assert all(case.name in result.stdout for case in TINY_CASES)
-    assert (tmp_path / "slipstream-output/demo-1/side_by_side.png").is_file()
 
 
 def test_the_weights_stay_small():

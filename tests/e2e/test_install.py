@@ -87,7 +87,7 @@ def test_the_readmes_command_never_replaces_an_old_torch(scripts, tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
-def test_an_installed_command_links_the_pack_and_runs_the_demo(
+def test_an_installed_command_links_the_pack_and_runs_the_demo_offline(
     repository, comfyui, scripts, tmp_path, route
 ):
     source = f"git+{repository.as_uri()}"
@@ -111,6 +111,7 @@ def test_an_installed_command_links_the_pack_and_runs_the_demo(
     assert "already" in run(scripts / "slipstream", "link", comfyui, **outside)
     if route == "wheel":
         assert_serves_the_pack(comfyui, scripts / "python", "slipstream")
+    environment.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
     printed = run(
         scripts / "slipstream",
         "demo",
@@ -122,6 +123,7 @@ def test_an_installed_command_links_the_pack_and_runs_the_demo(
         "demo",
         **outside,
     )
+    assert "Could not download the real weights" in printed
     assert "wan_teacache" in printed
     assert (tmp_path / "demo" / "side_by_side.png").is_file()
     run(
