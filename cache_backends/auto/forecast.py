@@ -62,6 +62,9 @@ class Forecaster:
     def _compute(
         self, index: int, x: torch.Tensor, request: Request
     ) -> tuple[torch.Tensor, Decision]:
+        # Only now, when no estimate that can still be revised rests on them.
+        while len(self._debt.velocities) > WINDOW:
+            self._debt.drop_oldest(index)
         velocity, shift = self._evaluate(index, x, request)
         reason, miss = Reason.BUDGET, None
         self._left -= index == self._next_real
@@ -156,6 +159,4 @@ class Forecaster:
         time, scale = float(self._schedule.times[index]), float(self._schedule.scales[index])
         gain = min((1 - SIGNAL_SHARE * scale) / time, LARGEST_CORRECTION)
         velocities[index] = velocity + gain / scale * (self._shift(index) - shift)
-        if len(velocities) > WINDOW + 1:
-            self._debt.drop_oldest(index)
         return velocities[index]

@@ -104,6 +104,21 @@ def test_a_switch_too_small_to_stand_out_still_beats_fewer_steps():
     )
 
 
+def test_when_every_gap_is_computed_afterwards_the_result_is_exact(monkeypatch):
+    times = np.linspace(1, 0, 42)
+    plain = euler(times)[0]
+    tested = set()
+
+    def fails_once(self, index, _):
+        has_failed = index % 4 == 0 and index not in tested
+        tested.add(index)
+        return 1.0, has_failed
+
+    monkeypatch.setattr(Forecaster, "_test", fails_once)
+    monkeypatch.setattr(Placement, "next_after", lambda self, index, left: index + 4)
+    assert error(euler(times, 11)[0], plain) < 1e-9
+
+
 def test_nan_is_passed_on_without_an_error():
     result, asked, _ = euler(np.linspace(1, 0, 21), 10, lambda x, t: x * (1 if t > 0.5 else np.nan))
     assert result.isnan().all()
