@@ -7,12 +7,14 @@ Wan's between-block patches. So each stream drives the library's context manager
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 
 from .decision import Decision, Reason, Reduce, Tokens, check_window, l1_sums, storage_device
+from .libraries import CACHE_DIT
 
 CALIBRATORS = ("none", "taylorseer", "dmd", "foca")
 SCM_PRESETS = ("none", "slow", "medium", "fast", "ultra")
@@ -54,16 +56,10 @@ class CacheDiTConfig:
         return self.rdt == 0 and self.scm_policy != "static"
 
 
+@cache
 def library() -> ModuleType:
     """Imported on first use, because it takes seconds."""
-    try:
-        import cache_dit.caching
-    except ImportError as error:
-        raise RuntimeError(
-            f"Apply Cache-DiT needs the cache-dit library, which did not import ({error}). "
-            "Install Slipstream's requirements.txt with the Python that runs ComfyUI."
-        ) from error
-    return cache_dit.caching
+    return CACHE_DIT.load("Apply Cache-DiT")
 
 
 def forced_steps(

@@ -3,6 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
+from ..cache_backends.libraries import CACHETOOLS, XXHASH
 from .inputs import CATEGORY
 from .runtime import journal
 
@@ -51,6 +52,8 @@ class EncodeCache(io.ComfyNode):
         max_size_mb: int = DEFAULT_SIZE_MB,
     ) -> io.NodeOutput:
         # Here, so that the other nodes load without this one's libraries.
+        for library in (CACHETOOLS, XXHASH):
+            library.load("Per-Image Encode Cache")
         from .runtime.encoding.encoders import cached_encoder
         from .runtime.encoding.lookup import Lookup, store_for
 

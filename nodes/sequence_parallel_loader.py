@@ -7,6 +7,7 @@ import folder_paths
 import torch
 from comfy_api.latest import io
 
+from ..cache_backends.libraries import DIFFUSERS
 from .inputs import CATEGORY
 from .runtime.parallel.layout import LAYOUTS, choose_devices, has_nccl
 from .runtime.parallel.proxy import load_in_workers
@@ -92,6 +93,7 @@ class SequenceParallelLoader(io.ComfyNode):
         on_cuda = comfy.model_management.get_torch_device().type == "cuda"
         chosen, why_not = choose_devices(devices, torch.cuda.device_count() * on_cuda, has_nccl())
         if chosen:
+            DIFFUSERS.load("Sequence-Parallel Loader")
             model = with_workers(
                 load_in_workers(path, options, chosen, layout, cfg_parallel, timeout)
             )

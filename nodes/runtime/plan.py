@@ -36,8 +36,14 @@ class Plan:
 def with_cache(patcher: Any, config: CacheConfig) -> Any:
     if not isinstance(config, AutoCacheConfig):
         check_fits(config, require_family(patcher.model, config.name))
-    if remote_of(patcher.model) and getattr(config, "calibrator", None) == "dmd":
-        refuse("the dmd calibrator, which would fit each shard apart", "Use taylorseer or foca")
+    if getattr(config, "calibrator", None) == "dmd":
+        if remote_of(patcher.model):
+            refuse("the dmd calibrator, which would fit each shard apart", "Use taylorseer or foca")
+        if patcher.load_device.type == "mps":
+            raise ValueError(
+                "The dmd calibrator computes in float64, which Apple's MPS lacks. "
+                "Use taylorseer or foca."
+            )
     earlier = _plan_of(patcher).cache
     replaced = core_caches.name_in(patcher.model_options) or (earlier and earlier.name)
     clone = _with(patcher, cache=config, replaced=replaced, cache_node=journal.executing_node())

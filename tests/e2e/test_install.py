@@ -1,6 +1,5 @@
 """The ways of installing the pack, each from a repository that holds this checkout's files."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,14 +7,21 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
+from environments import install_matrix
 from slipstream.harness.host import PACK_ROOT, Host
 from slipstream.harness.server import ServerOptions, running_server
 from support.graphs import WORKFLOWS, offline_comfy_cli
 
-README_FLAGS = ("--no-binary", "torch", "-r", "requirements.txt")
+NOT_BORROWED = (
+    *("__editable__", "__pycache__", "comfyui_slipstream", "cache_dit", "cachetools", "xxhash"),
+    *("diffusers", "transformers", "tokenizers", "huggingface_hub", "kernels", "hf_xet"),
+)
 
 
 def run(*command, **options):
@@ -69,21 +75,25 @@ def assert_serves_the_pack(comfyui, python, name):
 
 def test_git_clone_into_custom_nodes(repository, comfyui, pytestconfig):
     run("git", "clone", repository, cwd=comfyui / "custom_nodes")
-    pip = (sys.executable, "-m", "pip", "install", "--dry-run", "--quiet", "--report", "-")
-    report = run(*pip, *README_FLAGS, cwd=comfyui / "custom_nodes" / repository.name)
-    assert json.loads(report)["install"] == []
     assert_serves_the_pack(comfyui, pytestconfig.host.python, repository.name)
 
 
-def test_the_readmes_command_never_replaces_an_old_torch(scripts, tmp_path):
-    assert " ".join(README_FLAGS[:3]) in (PACK_ROOT / "README.md").read_text(encoding="utf-8")
-    old = next((tmp_path / "env").rglob("site-packages")) / "torch-2.4.0.dist-info"
-    old.mkdir()
-    (old / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.4.0\n")
-    command = [scripts / "python", "-m", "pip", "install", "--dry-run", *README_FLAGS]
-    result = subprocess.run(command, cwd=PACK_ROOT, capture_output=True, text=True)
-    assert result.returncode != 0
-    assert "torch>=2.7.1" in result.stdout + result.stderr
+def test_no_way_of_installing_harms_an_old_environment(pytestconfig, tmp_path):
+    """It links to our own torch and other libraries, to spare their download."""
+    venv.create(tmp_path / "env", symlinks=os.name != "nt")
+    python = tmp_path / "env" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    packages = next((tmp_path / "env").rglob("site-packages"))
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not path.name.lower().startswith(NOT_BORROWED):
+            (packages / path.name).symlink_to(path, path.is_dir())
+    run(python, "-m", "pip", "install", "--no-compile", *install_matrix.OLD_LIBRARIES)
+    found = install_matrix.check_installs(python, pytestconfig.host.root, tmp_path)
+    assert "cachetools>=5.3, and it is not installed" in found["nothing"]["Per-Image Encode Cache"]
+    assert found["line by line"]["Per-Image Encode Cache"] == "works"
+    assert "transformers==4.57.3" in found["line by line"]["Apply Cache-DiT"]
+    assert found["README"]["Apply Cache-DiT"] == "works"
+    assert "this ComfyUI has 0.36.0" in found["README"]["Sequence-Parallel Loader"]
+    assert set(found["messages"].values()) == {"works"}
 
 
 @pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
@@ -146,7 +156,9 @@ def test_comfy_node_pack_leaves_out_tests_and_weights(repository, tmp_path):
         cwd=repository,
         env=offline_comfy_cli(tmp_path),
     )
-    names = zipfile.ZipFile(repository / "node.zip").namelist()
+    archive = zipfile.ZipFile(repository / "node.zip")
+    names = archive.namelist()
+    assert not [name for name in names if name.endswith(".py") and b'"pip"' in archive.read(name)]
     assert {
         "__init__.py",
         "requirements.txt",
@@ -158,6 +170,7 @@ def test_comfy_node_pack_leaves_out_tests_and_weights(repository, tmp_path):
     ]
 
 
-def test_requirements_txt_agrees_with_pyproject():
+def test_requirements_txt_holds_only_libraries_that_pull_in_no_other():
     for line in (PACK_ROOT / "requirements.txt").read_text().splitlines():
         assert f'"{line}",' in (PACK_ROOT / "pyproject.toml").read_text()
+        assert all("extra ==" in need for need in metadata.requires(Requirement(line).name) or ())

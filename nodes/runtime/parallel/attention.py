@@ -10,6 +10,7 @@ from diffusers.models.attention_dispatch import (
     TemplatedRingAnythingAttention,
     TemplatedUlyssesAnythingAttention,
 )
+from diffusers.utils import is_torch_version
 
 # Takes and gives (batch, tokens, heads, channels).
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Any]
@@ -54,7 +55,12 @@ def _through(template: Any, group: Any, kernel: Kernel, *qkv: torch.Tensor) -> t
 
 
 def ring(group: Any, kernel_with_lse: Kernel, *qkv: torch.Tensor) -> torch.Tensor:
-    return _through(TemplatedRingAnythingAttention, group, kernel_with_lse, *qkv)
+    def kernel(*qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        out, lse = kernel_with_lse(*qkv)
+        # Before 0.40, diffusers adds this axis only on an older torch.
+        return out, lse[..., None] if is_torch_version(">=", "2.9.0") else lse
+
+    return _through(TemplatedRingAnythingAttention, group, kernel, *qkv)
 
 
 def ulysses(group: Any, kernel: Kernel, *qkv: torch.Tensor) -> torch.Tensor:

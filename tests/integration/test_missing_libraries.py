@@ -1,0 +1,36 @@
+"""Hosts that a library cannot serve. tests/environments has the ones that can be built here."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from slipstream.cache_backends.libraries import CACHE_DIT
+from support.models import cache_dit, shared_model
+
+
+def test_a_torch_without_distributed_is_named_and_no_reinstall_is_advised(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match=r"needs torch\.distributed") as error:
+        CACHE_DIT.load("Apply Cache-DiT")
+    assert "pip" not in str(error.value)
+
+
+def test_an_old_torch_is_named_and_no_command_replaces_it():
+    with pytest.raises(RuntimeError, match="needs torch 99 or newer") as error:
+        replace(CACHE_DIT, least_torch="99").load("Apply Cache-DiT")
+    assert "pip" not in str(error.value)
+
+
+def test_a_library_that_fails_to_load_gives_its_own_error(monkeypatch, tmp_path):
+    (tmp_path / "broken.py").write_text("raise AttributeError('no such kernel')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match=r"(?s)AttributeError: no such kernel.* torch==2"):
+        replace(CACHE_DIT, module="broken").load("Apply Cache-DiT")
+
+
+def test_dmd_is_refused_on_apples_gpus():
+    model = shared_model("flux").clone()
+    model.load_device = torch.device("mps")
+    with pytest.raises(ValueError, match="float64, which Apple's MPS lacks"):
+        cache_dit(model, calibrator="dmd")
