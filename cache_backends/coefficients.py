@@ -1,11 +1,12 @@
 """TeaCache's published polynomials.
 
 From github.com/ali-vilab/TeaCache at 7c10efc; the polynomials of Kontext, Lumina2 and HiDream dev
-and fast, and the suggested thresholds, are from github.com/welltop-cn/ComfyUI-TeaCache at 91dff8e,
+and fast, and the suggested thresholds and windows,
+ are from github.com/welltop-cn/ComfyUI-TeaCache at 91dff8e,
 whose names these keep.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -30,6 +31,7 @@ class Polynomial:
     warmup: int = 1
     computes_last_step: bool = True
     fitted_on: tuple[float, float] | None = None  # the published ones do not say
+    window: tuple[float, float] = (0.0, 1.0)  # the start and end percent published with it
 
     @cached_property
     def limit(self) -> float:
@@ -62,7 +64,10 @@ def _wan_retention(threshold: float, *coefficients: float) -> Polynomial:
 
 POLYNOMIALS = {
     "flux": _flux(0.4, 498.651651, -283.781631, 55.8554382, -3.82021401, 0.264230861),
-    "flux-kontext": _flux(0.22, -1046.55119, 312.563399, -16.9500694, 0.410995971, 0.0374537863),
+    "flux-kontext": replace(
+        _flux(0.22, -1046.55119, 312.563399, -16.9500694, 0.410995971, 0.0374537863),
+        window=(0.2, 0.9),
+    ),
     "wan2.1_t2v_1.3B": _wan(0.08, 2396.76752, -1311.10545, 201.331979, -8.29855975, 0.137887774),
     "wan2.1_t2v_14B": _wan(
         0.2, -5784.54975374, 5449.50911966, -1811.16591783, 256.27178429, -13.02252404
@@ -100,6 +105,7 @@ POLYNOMIALS = {
         Signal.TIME_EMBEDDING,
         (-874.643948, 466.059906, -75.1559762, 5.32836175, -0.0327258296),
         0.38,
+        window=(0.2, 1.0),
     ),
     "hidream_i1_full": Polynomial(
         "HiDream",
@@ -107,6 +113,7 @@ POLYNOMIALS = {
         (-31360.5009, -712.425503, 49.1363285, 8.2651549, 0.108053901),
         0.35,
         warmup=5,
+        window=(0.1, 1.0),
     ),
     "hidream_i1_dev": Polynomial(
         "HiDream",
@@ -119,5 +126,6 @@ POLYNOMIALS = {
         Signal.BLOCK_INPUT,
         (2.26509623, -6.88864563, 7.61123826, -3.10849353, 0.99927602),
         1.5,
+        window=(0.0, 0.9),
     ),
 }

@@ -1,7 +1,7 @@
 """Turns a cache's settings into a span of blocks, with a cache for each stream."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -83,6 +83,7 @@ class Spans:
             dit = partial(cache_for, partial(CacheDiT, config, self._forced))
             return Span(config.Fn, last - config.Bn, dit, config.cache_device, reduce=reduce)
         polynomial = self._polynomial(config, family, place.inputs)
+        config = self._with_published_window(config, polynomial)
         tea = partial(cache_for, partial(TeaCache, config, polynomial, self._steps))
         kind = polynomial.signal if polynomial else family.default_signal
         signal = partial(family.signal, kind, timestep=place.timestep)
@@ -93,6 +94,20 @@ class Spans:
         if stream not in self._caches or self._caches[stream][0] != shapes:
             self._caches[stream] = (shapes, make())
         return self._caches[stream][1]
+
+    def _with_published_window(
+        self, config: TeaCacheConfig, polynomial: Polynomial | None
+    ) -> TeaCacheConfig:
+        """Where we chose the polynomial, and the user chose no window."""
+        whole = (0.0, 1.0)
+        if polynomial is None or polynomial.window == whole:
+            return config
+        is_named = polynomial is POLYNOMIALS.get(config.model_type)
+        if is_named or (config.start_percent, config.end_percent) != whole:
+            return config
+        start, end = polynomial.window
+        self.notes[f"It skipped only from {start:g} to {end:g}, the published window."] = None
+        return replace(config, start_percent=start, end_percent=end)
 
     def _polynomial(
         self, config: TeaCacheConfig, family: Family, inputs: ModelInputs

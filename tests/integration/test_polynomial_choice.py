@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.architectures import flux, wan
 from slipstream.nodes.runtime.families import Flux, Wan
 from slipstream.nodes.runtime.families.base import ModelInputs
+from support import patches
+from support.models import sample, shared_model, teacache
 
 I2V = {"in_dim": 36, "model_type": "i2v"}
 
@@ -38,6 +41,8 @@ def test_flux(changes, job, expected):
         ((5120, 40), {}, inputs(file="wan2.2_t2v_low_noise_14B_fp16.safetensors"), None),
         ((5120, 40), I2V, inputs(), "wan2.1_i2v_480p_14B_ret_mode"),
         ((5120, 40), I2V, inputs(latent=(90, 160)), "wan2.1_i2v_720p_14B_ret_mode"),
+        ((5120, 40), I2V, inputs(file="wan2.1_i2v_720p_14B.sft"), "wan2.1_i2v_720p_14B_ret_mode"),
+        ((5120, 40), I2V, inputs((90, 160), file="I2V-14B-480P"), "wan2.1_i2v_480p_14B_ret_mode"),
         ((5120, 40), I2V | {"flf_pos_embed_token_number": 514}, inputs(), None),
         ((5120, 40), {"in_dim": 36}, inputs(), None),
         ((3072, 30), {"in_dim": 48, "out_dim": 48}, inputs(), None),
@@ -47,3 +52,19 @@ def test_flux(changes, job, expected):
 def test_wan(size, changes, job, expected):
     with torch.device("meta"):
         assert Wan(wan(*size, **changes)).published_polynomial(job) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "outside"),
+    [
+        ({"model_type": "flux"}, [1, 2, 3]),  # which becomes Kontext's
+        ({"model_type": "flux", "start_percent": 0.1}, [1]),
+        ({"model_type": "flux-kontext"}, []),
+    ],
+)
+def test_a_polynomial_that_we_choose_brings_its_published_window(settings, outside):
+    positive = random_text(1, reference_latents=[patches.seeded(1, 16, 8, 8)])
+    calls = sample(teacache(shared_model("flux"), **settings), 20, positive=positive).calls
+    assert [
+        step for step, call in enumerate(calls) if call["reason"] == "outside_window"
+    ] == outside

@@ -50,7 +50,9 @@ class Wan(Family):
         if (size, channels) == (LARGE, 36) and embedding is not None and embedding.emb_pos is None:
             area = inputs.latent_shape[-2] * inputs.latent_shape[-1]
             lines = 480 if area < LATENT_AREA_BETWEEN_480P_AND_720P else 720
-            return f"wan2.1_i2v_{lines}p_14B_ret_mode"
+            # The polynomial belongs to the weights, at whatever size they are run.
+            named = re.search(r"(480|720)p", inputs.file_name, re.IGNORECASE)
+            return f"wan2.1_i2v_{named[1] if named else lines}p_14B_ret_mode"
         return None
 
 
