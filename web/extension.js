@@ -1,7 +1,7 @@
 // Connects the server's events to the panels on Slipstream's nodes.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { moveOldTeaCacheWidgets } from "./old_workflows.js";
+import { completeIfReplacement, noteMissingNodes } from "./old_workflows.js";
 import { Panel } from "./panel.js";
 import { addRun, addSteps, markAll, resultsOf, setNote, setReport, setTally } from "./results.js";
 
@@ -88,7 +88,10 @@ app.registerExtension({
   },
   nodeCreated(node) {
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
+    completeIfReplacement(node);
   },
-  beforeConfigureGraph: moveOldTeaCacheWidgets,
-  afterConfigureGraph: redraw,
+  async afterConfigureGraph() {
+    redraw();
+    await noteMissingNodes(rootGraph());
+  },
 });

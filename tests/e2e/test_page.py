@@ -268,6 +268,9 @@ def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
                 "max_consecutive_skips": -1,
             },
         ),
+        ("TeaCache", ["flux", 0.6, 3, 1], {"start_percent": 0, "max_consecutive_skips": 3}),
+        ("TeaCacheForImgGen", [True, "flux", 0.6, 25], {"rel_l1_thresh": 0.6}),
+        ("MagCache", ["flux", 0.1, 0.2, 2, 0, -1], {"model_type": "auto", "start_percent": 0.2}),
         ("TeaCache", ["flux", 0.6, 1], {"start_percent": 0, "max_consecutive_skips": 1}),
         (
             "ApplyFBCacheOnModel",
@@ -285,6 +288,7 @@ def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
 @pytest.mark.classic_is_enough
 def test_replacing_an_old_node(comfy, demo, kind, widgets, expected):
     comfy.load(with_old_node(demo("flux_teacache", 20), kind, widgets))
+    assert ui_node(comfy.saved(), kind)["widgets_values"] == widgets
     replace = comfy.page.get_by_role("button", name="Replace Node")
     details = comfy.page.get_by_test_id("error-overlay-see-errors")
     expect(replace.or_(details).first).to_be_visible()
@@ -295,7 +299,10 @@ def test_replacing_an_old_node(comfy, demo, kind, widgets, expected):
     (run,) = runs_of(comfy.queue())
     assert run["cache"]["settings"].items() >= expected.items()
     assert run["calls_reused"] > 0
-    cache = TEACACHE if kind == "TeaCache" else "SlipstreamCacheDiT"
+    cache = "SlipstreamCacheDiT" if kind == "ApplyFBCacheOnModel" else TEACACHE
+    assert ("nearest match" in ui_node(comfy.saved(), cache).get("title", "")) == (
+        kind == "MagCache"
+    )
     comfy.look_at(cache)
     expect(comfy.panel(cache)).to_contain_text("reused")
     comfy.screenshot("replaced")

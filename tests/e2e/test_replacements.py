@@ -62,6 +62,30 @@ def test_an_unsupported_model_type_is_named(queue_old, name, words):
     ("kind", "widgets", "expected"),
     [
         ("TeaCache", ["flux", 0.6, 0.1, 0.9, "cuda"], {"start_percent": 0.1, "end_percent": 0.9}),
+        ("TeaCache", ["flux", 0.4, 3, 1], {"start_percent": 0, "max_consecutive_skips": 3}),
+        ("TeaCache", ["flux", 0.4, 0, 1, "cuda", 2], {"max_consecutive_skips": 2}),
+        (
+            "TeaCacheForImgGen",
+            [True, "flux", 0.3, 25],
+            {"model_type": "flux", "rel_l1_thresh": 0.3},
+        ),
+        ("TeaCacheForImgGen", [False, "flux", 0.3], {"rel_l1_thresh": 0}),
+        ("TeaCacheForImgGen", ["flux", 0.3, 25], {"model_type": "flux", "rel_l1_thresh": 0.3}),
+        ("TeaCacheForVidGen", ["wan2.1_t2v_14B", 0.2], {"model_type": "wan2.1_t2v_14B"}),
+        ("MagCache", ["flux", 0.24, 0.1, 5], {"start_percent": 0.1, "max_consecutive_skips": 5}),
+        (
+            "WanVideoTeaCacheKJ",
+            [0.2, 0.1, 0.9, "offload_device", "14B"],
+            {"model_type": "wan2.1_t2v_14B", "cache_device": "cpu", "end_percent": 0.9},
+        ),
+        ("WanVideoTeaCacheKJ", [0.03, 0.1, 1, "main_device", "disabled"], {"rel_l1_thresh": 0.3}),
+        ("CacheDiT_Model_Optimizer", [True, "Auto", 2, 0, True], {"warmup": 2, "rdt": 0.24}),
+        ("CacheDiT_LTX2_Optimizer", [False, 10, 5, 0.001, True], {"warmup": 10, "rdt": 0}),
+        ("WanCacheOptimizer", [True, 3, 2, True], {"warmup": 3}),
+        ("ApplyTeaCachePatch", [0.3], {"model_type": "auto", "rel_l1_thresh": 0.3}),
+        ("ApplyTeaCachePatchAdvanced", [0.3, 0.1, 0.8], {"start_percent": 0.1, "end_percent": 0.8}),
+        ("ApplyFirstBlockCachePatch", [0.12], {"rdt": 0.12, "warmup": 0}),
+        ("ApplyFirstBlockCachePatchAdvanced", [0.12, 0.2, 0.9], {"start_percent": 0.2}),
         ("TeaCache", ["flux", 0.6, 1], {"start_percent": 0, "max_consecutive_skips": 1}),
         (
             "ApplyFBCacheOnModel",
@@ -71,10 +95,15 @@ def test_an_unsupported_model_type_is_named(queue_old, name, words):
     ],
 )
 def test_old_ui_files_run_headless(run_json, tmp_path, kind, widgets, expected):
-    workflow = with_old_node(
-        json.loads((WORKFLOWS / "flux_teacache.json").read_bytes()), kind, widgets
-    )
+    family = "wan" if "Wan" in kind or "Vid" in kind else "flux"
+    example = json.loads((WORKFLOWS / f"{family}_teacache.json").read_bytes())
+    workflow = with_old_node(example, kind, widgets)
     (tmp_path / "old.json").write_text(json.dumps(workflow))
     code, result = run_json("old.json", "--demo-models", "--set", "KSampler.steps=4")
     assert code == 0, result
     assert result["runs"][0]["cache"]["settings"].items() >= expected.items()
+
+
+def test_a_forward_overrider_passes_the_model_on(queue_old):
+    run = queue_old("FluxForwardOverrider")
+    assert (run["cache"], run["blocks_run"]) == (None, run["blocks_total"])

@@ -1,0 +1,188 @@
+"""Other packs' cache nodes, and which of ours takes the place of each, with what settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Inputs = dict[str, Any]  # a value may be a link
+TEACACHE, CACHE_DIT = "SlipstreamTeaCache", "SlipstreamCacheDiT"
+DEVICES = {"main_device": "default", "offload_device": "cpu"}
+WAN_POLYNOMIALS = {
+    **dict.fromkeys(("1.3B", "t2v_1.3B"), "wan2.1_t2v_1.3B"),
+    **dict.fromkeys(("14B", "t2v_14B"), "wan2.1_t2v_14B"),
+    **dict.fromkeys(("i2v_480", "i2v_14B_480P"), "wan2.1_i2v_480p_14B"),
+    **dict.fromkeys(("i2v_720", "i2v_14B_720P"), "wan2.1_i2v_720p_14B"),
+}
+NEAREST = "the nearest match, not the same algorithm"
+
+
+@dataclass(frozen=True)
+class OldNode:
+    new_id: str
+    widgets: tuple[str, ...]  # in the order of its longest layout
+    translate: Callable[[Inputs], Inputs]
+    # Our name for each widget that means the same and never moved, so that a link to it is kept.
+    same: dict[str, str] = field(default_factory=dict)
+    note: str = ""
+
+    def inputs(self, old: Inputs) -> Inputs:
+        kept = {"model": "model", **self.same}
+        return self.translate(old) | {new: old[name] for name, new in kept.items() if name in old}
+
+
+def _teacache(**settings: Any) -> Inputs:
+    window = {"start_percent": 0.0, "end_percent": 1.0}
+    others = {"cache_device": "default", "max_consecutive_skips": -1}
+    return {"model_type": "auto", "rel_l1_thresh": 0.25, **window, **others, **settings}
+
+
+def _cache_dit(**settings: Any) -> Inputs:
+    first_block = {"Fn": 1, "Bn": 0, "warmup": 0, "rdt": 0.0, "calibrator": "none"}
+    return {**first_block, "max_continuous_cached_steps": -1, **settings}
+
+
+def _from_teacache(old: Inputs) -> Inputs:
+    """Before May 2025 its third widget was a limit of 1 to 3 skips, and is read by position."""
+    start, limit = old.get("start_percent", 0.0), old.get("max_skip_steps", -1)
+    if start in (1, 2, 3):
+        start, limit = 0.0, int(start)
+    return _teacache(model_type="flux", start_percent=start, max_consecutive_skips=limit)
+
+
+def _from_first_teacache(old: Inputs) -> Inputs:
+    """Only some of its layouts begin with a switch."""
+    switch, kind, threshold = map(old.get, ("enable_teacache", "model_type", "rel_l1_thresh"))
+    if isinstance(switch, str):
+        switch, kind, threshold = True, switch, kind
+    return _teacache(model_type=kind, rel_l1_thresh=0.0 if switch is False else threshold)
+
+
+def _from_magcache(old: Inputs) -> Inputs:
+    """Its threshold is on another scale, so only "off" carries over."""
+    return _teacache(rel_l1_thresh=0.0 if old.get("magcache_thresh") == 0 else 0.25)
+
+
+def _from_wan_teacache(old: Inputs, name: str) -> Inputs:
+    polynomial = WAN_POLYNOMIALS.get(str(old.get(name)), "auto")
+    device = DEVICES.get(str(old.get("cache_device")), "default")
+    return _teacache(model_type=polynomial, cache_device=device)
+
+
+def _from_kjnodes(old: Inputs) -> Inputs:
+    threshold = old.get("rel_l1_thresh", 0.275)
+    if old.get("coefficients") == "disabled" and isinstance(threshold, float):
+        threshold = round(10 * threshold, 4)  # the ratio that its tooltip gives
+    return _from_wan_teacache(old, "coefficients") | {"rel_l1_thresh": threshold}
+
+
+def _from_patches_ll(old: Inputs) -> Inputs:
+    return _from_wan_teacache(old, "wan_coefficients")
+
+
+def _from_cachedit(old: Inputs) -> Inputs:
+    """It skips at a fixed interval, and takes 0 for its preset's warm-up."""
+    rdt = 0.0 if old.get("enable") is False else 0.24
+    return _cache_dit(rdt=rdt, warmup=old.get("warmup_steps") or 4, max_continuous_cached_steps=3)
+
+
+def _same(*names: str, **renamed: str) -> dict[str, str]:
+    return {name: name for name in names} | renamed
+
+
+_FIRST_TEACACHE = OldNode(
+    TEACACHE, ("enable_teacache", "model_type", "rel_l1_thresh", "steps"), _from_first_teacache
+)
+_OVERRIDER = OldNode("SlipstreamStepTiming", (), lambda _: {}, note="no longer needed")
+_AT = {"start_at": "start_percent", "end_at": "end_percent"}
+
+OLD_NODES = {
+    # ComfyUI-TeaCache. Slipstream 0.1 saved the skip limit in a sixth place.
+    "TeaCache": OldNode(
+        TEACACHE,
+        (
+            *("model_type", "rel_l1_thresh", "start_percent", "end_percent", "cache_device"),
+            "max_skip_steps",
+        ),
+        _from_teacache,
+        _same("model_type", "rel_l1_thresh", "end_percent", "cache_device"),
+    ),
+    "TeaCacheForImgGen": _FIRST_TEACACHE,
+    "TeaCacheForVidGen": _FIRST_TEACACHE,
+    "CompileModel": OldNode(
+        "TorchCompileModel",
+        ("mode", "backend", "fullgraph", "dynamic"),
+        lambda _: {"backend": "inductor"},
+        _same("backend"),
+        "only the backend is kept",
+    ),
+    # WaveSpeed
+    "ApplyFBCacheOnModel": OldNode(
+        CACHE_DIT,
+        (
+            "object_to_patch",
+            "residual_diff_threshold",
+            "start",
+            "end",
+            "max_consecutive_cache_hits",
+        ),
+        lambda _: _cache_dit(),
+        _same(
+            residual_diff_threshold="rdt",
+            start="start_percent",
+            end="end_percent",
+            max_consecutive_cache_hits="max_continuous_cached_steps",
+        ),
+    ),
+    "MagCache": OldNode(
+        TEACACHE,
+        (
+            "model_type",
+            "magcache_thresh",
+            "retention_ratio",
+            "magcache_K",
+            "start_step",
+            "end_step",
+        ),
+        _from_magcache,
+        _same(retention_ratio="start_percent", magcache_K="max_consecutive_skips"),
+        NEAREST,
+    ),
+    # KJNodes
+    "WanVideoTeaCacheKJ": OldNode(
+        TEACACHE,
+        ("rel_l1_thresh", "start_percent", "end_percent", "cache_device", "coefficients"),
+        _from_kjnodes,
+        _same("start_percent", "end_percent"),
+    ),
+    # ComfyUI-CacheDiT
+    **{
+        name: OldNode(
+            CACHE_DIT, ("enable", *widgets, "print_summary"), _from_cachedit, note=NEAREST
+        )
+        for name, widgets in {
+            "CacheDiT_Model_Optimizer": ("model_type", "warmup_steps", "skip_interval"),
+            "CacheDiT_LTX2_Optimizer": ("warmup_steps", "skip_interval", "noise_scale"),
+            "WanCacheOptimizer": ("warmup_steps", "skip_interval"),
+        }.items()
+    },
+    # Patches_ll
+    **{
+        f"ApplyTeaCachePatch{suffix}": OldNode(
+            TEACACHE,
+            ("rel_l1_thresh", *window, "cache_device", "wan_coefficients"),
+            _from_patches_ll,
+            _same("rel_l1_thresh", **window),
+        )
+        for suffix, window in (("", {}), ("Advanced", _AT))
+    },
+    **{
+        f"ApplyFirstBlockCachePatch{suffix}": OldNode(
+            CACHE_DIT,
+            ("residual_diff_threshold", *window),
+            lambda _: _cache_dit(),
+            _same(residual_diff_threshold="rdt", **window),
+        )
+        for suffix, window in (("", {}), ("Advanced", _AT))
+    },
+    **{f"{kind}ForwardOverrider": _OVERRIDER for kind in ("Flux", "Video", "Dit")},
+}
