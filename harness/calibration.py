@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ..nodes.runtime.formats import CALIBRATION, NEWEST
 from .errors import HarnessError
 
-FORMAT, VERSION = "slipstream.teacache", 1
 # Self-calibration measures every step, and with no skips allowed the run is the uncached one.
 MEASURING = {"model_type": "self-calibrating", "max_consecutive_skips": 0}
 LEAST_POINTS, MOST_DEGREE = 6, 4
@@ -27,8 +27,8 @@ def fit(runs: list[dict[str, Any]]) -> dict[str, Any]:
     coefficients = np.polyfit(x, y, min(MOST_DEGREE, distinct // LEAST_POINTS))
     error = np.sqrt(np.mean((np.polyval(coefficients, x) - y) ** 2)) / y.mean()
     return {
-        "format": FORMAT,
-        "version": VERSION,
+        "format": CALIBRATION,
+        "version": NEWEST[CALIBRATION],
         "family": runs[0]["model"]["family"],
         "model_file": runs[0]["model"]["file"],
         "signal": runs[0]["cache"]["signal"],

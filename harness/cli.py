@@ -6,12 +6,13 @@ import json
 import signal
 import sys
 
-from .commands import benchmark, calibrate, compare, demo, link, run, tune
+from .commands import benchmark, calibrate, check, compare, demo, link, run, tune
 from .errors import HarnessError
 
 COMMANDS = {
     "run": run,
     "compare": compare,
+    "check": check,
     "tune": tune,
     "calibrate": calibrate,
     "demo": demo,

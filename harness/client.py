@@ -84,7 +84,7 @@ class Client:
             if old_id not in nodes and replacement["new_node_id"] in nodes:
                 widgets = {name: ["COMBO", {}] for name in replacement["old_widget_ids"] or []}
                 schema = {"input": {"optional": widgets}, "input_order": {"optional": [*widgets]}}
-                nodes[old_id] = {**nodes[replacement["new_node_id"]], **schema}
+                nodes[old_id] = {**nodes[replacement["new_node_id"]], **schema, "replaced": True}
         return nodes
 
     def execute(

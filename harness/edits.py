@@ -5,21 +5,29 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ..nodes.old_nodes import OLD_NODES
 from .client import Prompt
 from .errors import HarnessError
 from .messages import node_label
 
-CACHE_NODES = (
-    "SlipstreamTeaCache",
-    "SlipstreamCacheDiT",
-    "SlipstreamAutoCache",
-    "TeaCache",
-    "ApplyFBCacheOnModel",
-)
+_OURS = ("SlipstreamTeaCache", "SlipstreamCacheDiT", "SlipstreamAutoCache")
+CACHE_NODES = (*_OURS, *(name for name, old in OLD_NODES.items() if old.new_id in _OURS))
 
 
 def is_link(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+
+
+def feeding(prompt: Prompt, nodes: Iterable[str]) -> set[str]:
+    """These nodes, and all that they depend on."""
+    pending, found = list(nodes), set()
+    while pending:
+        if (key := pending.pop()) in prompt and key not in found:
+            found.add(key)
+            pending += [
+                value[0] for value in prompt[key].get("inputs", {}).values() if is_link(value)
+            ]
+    return found
 
 
 def overridden(prompt: Prompt, overrides: Iterable[str], object_info: dict[str, Any]) -> Prompt:

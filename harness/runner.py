@@ -1,21 +1,22 @@
 """One run of a workflow, collected into a folder. docs/report-format.md describes run.json."""
 
 import json
+import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..nodes.runtime.formats import NEWEST, RUN
 from .client import Client, Execution, Listener, Prompt
 from .edits import salted
 from .errors import HarnessError
 from .stages import stage_times
 from .workflow import check_installed
 
-FORMAT = "slipstream.run"
-VERSION = 1
 RESULT_FILE = "run.json"
 DEFAULT_TIMEOUT = 3600.0
 
@@ -39,8 +40,8 @@ def run_prompt(
     )
     folder.mkdir(parents=True, exist_ok=True)
     result = {
-        "format": FORMAT,
-        "version": VERSION,
+        "format": RUN,
+        "version": NEWEST[RUN],
         "prompt_id": execution.prompt_id,
         "comfyui": client.system["system"].get("comfyui_version"),
         "total_ms": round((execution.events[-1].seconds - execution.events[0].seconds) * 1000, 3),
@@ -71,6 +72,21 @@ def _encode_tallies(execution: Execution) -> list[dict[str, Any]]:
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise HarnessError(f"{folder} is not an empty folder. Choose another with --output.")
+    check_writable(folder)
+
+
+def check_writable(folder: Path) -> None:
+    """Before sampling, since the outputs end with the server."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryDirectory(dir=existing) as scratch:
+            Path(scratch, folder.absolute().relative_to(existing.absolute()).name).mkdir(
+                exist_ok=True
+            )
+    except OSError as error:
+        raise HarnessError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another with --output."
+        ) from error
 
 
 def unused_folder(parent: Path, name: str) -> Path:

@@ -1,27 +1,24 @@
 """Reading a workflow file, and turning it into the prompt that ComfyUI's API takes."""
 
 import json
-import logging
-from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, BinaryIO
-
-from PIL.PngImagePlugin import PngImageFile
+from typing import Any
 
 from .client import Prompt
+from .conversion import converted
+from .edits import feeding, is_link
+from .embedded import embedded_texts
 from .errors import HarnessError
 from .messages import node_label
+from .progress import say
 
 MOST_MEGABYTES = 64
-PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
-def read_workflow(path: Path) -> dict[str, Any]:
-    """The workflow in UI or API format, from JSON or from a PNG that ComfyUI saved."""
+def read_workflow(path: Path, prefer_ui: bool = False) -> dict[str, Any]:
+    """The workflow in UI or API format, from JSON or from an output that ComfyUI saved."""
     try:
-        with path.open("rb") as file:
-            is_png = file.peek(8).startswith(PNG_SIGNATURE)
-            text = _embedded(file, path) if is_png else file.read(MOST_MEGABYTES * 10**6 + 1)
+        text = _text(path, prefer_ui)
     except OSError as error:
         raise HarnessError(f"Cannot read {path}: {error.strerror or error}.") from error
     if len(text) > MOST_MEGABYTES * 10**6:
@@ -29,28 +26,30 @@ def read_workflow(path: Path) -> dict[str, Any]:
     try:
         workflow = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise HarnessError(f"{path} is not valid JSON or a PNG: {error}.") from error
+        raise HarnessError(
+            f"{path} is not valid JSON, or a picture or video by its name: {error}."
+        ) from error
     if isinstance(workflow, dict) and _is_api_format(workflow.get("prompt")):
         workflow = workflow["prompt"]
-    if not (_is_ui_format(workflow) or _is_api_format(workflow)):
+    if not (is_ui_format(workflow) or _is_api_format(workflow)):
         raise HarnessError(
             f"{path} is not a ComfyUI workflow in UI or API format{_flaw(workflow)}."
         )
     return dict(workflow)
 
 
-def _embedded(file: BinaryIO, path: Path) -> str:
-    try:
-        chunks = PngImageFile(file).info  # unlike Image.open, takes a picture of any size
-    except (SyntaxError, ValueError) as error:
-        raise HarnessError(f"Cannot read {path}: {error}.") from error
-    text = chunks.get("prompt") or chunks.get("workflow")  # `prompt` is exactly what ran
-    if not text:
-        raise HarnessError(f"{path} holds no workflow. Editors and websites strip it from a PNG.")
-    return str(text)
+def _text(path: Path, prefer_ui: bool) -> str | bytes:
+    texts = embedded_texts(path)
+    if texts is None:
+        with path.open("rb") as file:
+            return file.read(MOST_MEGABYTES * 10**6 + 1)
+    if not texts:
+        raise HarnessError(f"{path} holds no workflow. Editors and websites strip it from a file.")
+    # `prompt` is exactly what ran.
+    return texts.get("workflow" if prefer_ui else "prompt") or next(iter(texts.values()))
 
 
-def _is_ui_format(workflow: Any) -> bool:
+def is_ui_format(workflow: Any) -> bool:
     return isinstance(workflow, dict) and isinstance(workflow.get("nodes"), list)
 
 
@@ -76,11 +75,28 @@ def _flaw(workflow: Any) -> str:
 
 
 def to_prompt(workflow: dict[str, Any], object_info: dict[str, Any]) -> Prompt:
-    if _is_ui_format(workflow):
-        return _converted(workflow, object_info)
+    if is_ui_format(workflow):
+        return _without_missing_idle_nodes(converted(workflow, object_info), object_info)
     # A PNG's nodes also hold the fingerprints of the run that saved it.
     fields = ("class_type", "inputs", "_meta")
-    return {key: {f: node[f] for f in fields if f in node} for key, node in workflow.items()}
+    prompt = {key: {f: node[f] for f in fields if f in node} for key, node in workflow.items()}
+    return _without_missing_idle_nodes(prompt, object_info)
+
+
+def _without_missing_idle_nodes(prompt: Prompt, object_info: dict[str, Any]) -> Prompt:
+    """Leaves out the nodes that feed no output and that the server lacks, such as labels."""
+    schemas = {key: object_info.get(node["class_type"]) for key, node in prompt.items()}
+    needed = feeding(prompt, (key for key in prompt if (schemas[key] or {}).get("output_node")))
+    missing = {key for key in prompt.keys() - needed if schemas[key] is None}
+    # One that alone takes a decoded picture is the workflow's save node, and is to be reported.
+    decoders = {key for key in prompt.keys() - needed if "Decode" in prompt[key]["class_type"]}
+    missing = {key for key in missing if not decoders & (feeding(prompt, [key]) - {key})}
+    if not needed or not missing:
+        return prompt
+    for key in sorted(missing):
+        if any(map(is_link, prompt[key]["inputs"].values())):
+            say(f"Leaving out {node_label(key, prompt)}, which this ComfyUI does not have.")
+    return {key: node for key, node in prompt.items() if not missing & feeding(prompt, [key])}
 
 
 def check_installed(prompt: Prompt, object_info: dict[str, Any]) -> None:
@@ -92,22 +108,3 @@ def check_installed(prompt: Prompt, object_info: dict[str, Any]) -> None:
             f"This ComfyUI does not have {', '.join(missing)}. Install the pack that provides "
             "it, or pass --comfyui with a ComfyUI that has it."
         )
-
-
-def _converted(workflow: dict[str, Any], object_info: dict[str, Any]) -> Prompt:
-    from comfy_cli import workflow_to_api
-
-    # The converter logs what it cannot convert, and goes on without it.
-    complaints = BufferingHandler(capacity=10_000)
-    complaints.setLevel(logging.ERROR)
-    workflow_to_api.logger.addHandler(complaints)
-    try:
-        prompt: Prompt = workflow_to_api.convert_ui_to_api(workflow, object_info)
-    except (workflow_to_api.WorkflowConversionError, TypeError, AttributeError, KeyError) as error:
-        raise HarnessError(f"comfy-cli cannot convert this workflow: {error}") from error
-    finally:
-        workflow_to_api.logger.removeHandler(complaints)
-    if complaints.buffer:
-        cause = complaints.buffer[0].getMessage()
-        raise HarnessError(f"comfy-cli cannot convert this workflow: {cause}")
-    return prompt

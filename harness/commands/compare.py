@@ -22,14 +22,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("base", type=Path, help="a folder of `slipstream run`, its run.json, or a timing report")
     add("new", type=Path, help="the same, to be judged against the base")
     add("--html", type=Path, metavar="FILE", help="default: comparison.html beside the new result")
+    add_gate_flags(parser)
+
+
+def add_gate_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--min-speedup", type=number, metavar="X", help="fail unless denoising is X times as fast")
     add("--min-psnr", type=number, metavar="DB", help="fail if any output is under this")
     add("--require-skips", action="store_true", help="fail unless every cache skipped, and one ran")
 
 
+def gates_of(flags: argparse.Namespace) -> Gates:
+    return Gates(flags.min_speedup, flags.min_psnr, flags.require_skips)
+
+
 def execute(flags: argparse.Namespace) -> int:
-    comparison = Comparison(read_result(flags.base), read_result(flags.new))
-    gates = Gates(flags.min_speedup, flags.min_psnr, flags.require_skips)
+    page = flags.html or (flags.new if flags.new.is_dir() else flags.new.parent) / "comparison.html"
+    return judge(Comparison(read_result(flags.base), read_result(flags.new)), gates_of(flags), page)
+
+
+def judge(comparison: Comparison, gates: Gates, page: Path) -> int:
+    """Prints the tables and the verdict, writes the page, and returns the exit code."""
     failures = list(comparison.failures(gates))
     tables = [
         markdown_table(*table) for table in (comparison.times(), comparison.fidelity()) if table[1]
@@ -38,8 +51,7 @@ def execute(flags: argparse.Namespace) -> int:
     if gates != Gates() and not failures:
         verdicts = ["Every gate passed."]
     print("\n\n".join([*tables, *map(escaped, comparison.notes()), *verdicts]))
-    page = flags.html or (flags.new if flags.new.is_dir() else flags.new.parent) / "comparison.html"
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(render(comparison, failures), encoding="utf-8")
+    page.write_text(render(comparison, failures, page), encoding="utf-8")
     say(f"The page is {page}")
     return int(bool(failures))

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ...nodes.old_nodes import OLD_NODES
 from ..client import Client, Prompt
 from ..demo.pretrained import KINDS, REPOSITORY
 from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models, with_pretrained_weights
 from ..edits import overridden
 from ..errors import HarnessError
 from ..host import find_host
+from ..messages import node_label
 from ..progress import say
 from ..runner import DEFAULT_TIMEOUT
 from ..server import ServerOptions, running_server
@@ -52,7 +54,11 @@ def add_workflow_flags(
     parser: argparse.ArgumentParser, output: str = "default: a new folder in slipstream-output"
 ) -> None:
     add = parser.add_argument
-    add("workflow", type=Path, help="JSON in UI or API format, or a PNG that ComfyUI saved")
+    add(
+        "workflow",
+        type=Path,
+        help="JSON in UI or API format, or a picture or video that ComfyUI saved",
+    )
     add(
         "--set",
         action="append",
@@ -128,4 +134,8 @@ def prepared(flags: argparse.Namespace, workflow: dict[str, Any], client: Client
     prompt = to_prompt(workflow, client.object_info)
     if flags.demo_models or flags.pretrained:
         prompt = on_demo_models(prompt, flags.pretrained)
+    for key, node in prompt.items():
+        old = OLD_NODES.get(node["class_type"])
+        if old and old.note and client.object_info.get(node["class_type"], {}).get("replaced"):
+            say(f"{node_label(key, prompt)} runs as {old.new_id}: {old.note}.")
     return overridden(prompt, flags.set, client.object_info)

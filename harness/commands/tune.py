@@ -3,16 +3,21 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from ..demo.pretrained import REPOSITORY
 from ..errors import HarnessError
+from ..runner import check_writable
 from ..tune import findings
 from ..tune.sweep import Score, Sweep, first_picture
+from ..tune.ui_workflow import with_variant
 from ..tune.variants import METHODS, applied, variants
-from ..workflow import read_workflow
+from ..workflow import is_ui_format, read_workflow
 from .compare import number
 from .connection import add_workflow_flags, connected, count, prepared
 from .run import OUTPUT_PARENT
+
+FASTEST, FASTEST_UI = "fastest.json", "fastest_workflow.json"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,11 +36,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=number,
         default=30.0,
         metavar="DB",
-        help="the mean to reach (default: 30)",
+        help="for the worst output to reach (default: 30)",
     )
-    add(
-        "--min-ssim", type=number, default=0.0, metavar="X", help="the mean to reach (default: any)"
-    )
+    add("--min-ssim", type=number, default=0.0, metavar="X", help="likewise (default: any)")
     add("--method", action="append", choices=METHODS, help="try only this; may be repeated")
 
 
@@ -46,24 +49,38 @@ def execute(flags: argparse.Namespace) -> int:
         raise HarnessError(
             f"{folder} holds other files than a sweep's. Choose another with --output."
         )
+    check_writable(folder)
     with connected(flags) as client:
         sweep = Sweep(client, prepared(flags, workflow, client), folder, flags.seeds, flags.timeout)
         scores = sweep.scores([v for v in variants() if v.method in (flags.method or METHODS)])
-        best = findings.fastest(scores, flags.min_psnr, flags.min_ssim)
-        fastest = folder / "fastest.json"
-        fastest.unlink(missing_ok=True)  # an earlier sweep's, for another fidelity
-        if best is not None:
-            prompt = applied(sweep.plain, best.variant, client.object_info)
-            fastest.write_text(json.dumps(prompt, indent=1), encoding="utf-8")
+        best = findings.fastest(scores, flags.min_psnr, flags.min_ssim, sweep.timing_noise)
+        info = client.object_info
+    for name in (FASTEST, FASTEST_UI):
+        (folder / name).unlink(missing_ok=True)  # an earlier sweep's, for another fidelity
     model = "the tiny demo model" if flags.demo_models else flags.workflow.stem
     if flags.pretrained:
         model = f"real weights, {REPOSITORY}"
     _report(sweep, scores, folder, model, flags.seeds)
     goal = f"{flags.min_psnr:g} dB and SSIM {flags.min_ssim:g}"
     if best is None:
-        raise HarnessError(f"Nothing reached {goal}. The figures are in {folder}")
-    print(f"\nFastest at {goal}: {best.variant}, {best.speedup:.2f}x. The workflow is {fastest}")
+        raise HarnessError(
+            f"Nothing reached {goal} any faster. The figures are in {folder}\n"
+            f"Nothing helps, because {findings.why_nothing_helps(scores)}"
+        )
+    _write(folder / FASTEST, applied(sweep.plain, best.variant, info))
+    print(f"\nFastest at {goal}: {best.variant}, {best.speedup:.2f}x.")
+    print(f"The workflow in API format is {folder / FASTEST}")
+    if is_ui_format(workflow := read_workflow(flags.workflow, prefer_ui=True)):
+        try:
+            _write(folder / FASTEST_UI, with_variant(workflow, best.variant, info))
+            print(f"Your own workflow with that change is {folder / FASTEST_UI}")
+        except HarnessError as error:
+            print(f"Make the change in your own workflow by hand: {error}")
     return 0
+
+
+def _write(path: Path, workflow: dict[str, Any]) -> None:
+    path.write_text(json.dumps(workflow, indent=1, ensure_ascii=False), encoding="utf-8")
 
 
 def _report(sweep: Sweep, scores: list[Score], folder: Path, model: str, seeds: int) -> None:
@@ -80,6 +97,5 @@ def _report(sweep: Sweep, scores: list[Score], folder: Path, model: str, seeds: 
     print(text)
     (folder / "results.md").write_text(text + "\n", encoding="utf-8")
     pictures.plot(scores, title).savefig(folder / "plot.png", dpi=110)
-    pictures.contact_sheet(first_picture(sweep.baselines[0]), scores).save(
-        folder / "contact_sheet.png"
-    )
+    if uncached := first_picture(sweep.baselines[0]):
+        pictures.contact_sheet(uncached, scores).save(folder / "contact_sheet.png")

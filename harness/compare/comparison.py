@@ -1,13 +1,20 @@
 """Two results side by side: their times, their pictures' fidelity, and the gates."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 
 import av
 
-from ..fidelity import psnr, read_frames, ssim
+from ..fidelity import (
+    AUDIO_SUFFIXES,
+    SizesDiffer,
+    has_sound,
+    picture_fidelity,
+    size_of,
+    sound_fidelity,
+)
 from ..stages import STAGES
 from .results import Result
 
@@ -17,19 +24,21 @@ Table = tuple[list[str], list[list[str]]]
 
 @dataclass(frozen=True)
 class Pair:
+    node: str
     label: str
     base: Path | None
     new: Path | None
     psnr: float | None = None
     ssim: float | None = None
     problem: str = ""  # why there are no figures
+    is_sound: bool = False
 
     def figures(self) -> list[str]:
         if self.psnr is None:
             return [self.problem, "-"]
         return [
             "identical" if self.psnr == float("inf") else f"{self.psnr:.1f} dB",
-            f"{self.ssim:.4f}",
+            "-" if self.ssim is None else f"{self.ssim:.4f}",
         ]
 
 
@@ -44,11 +53,12 @@ class Comparison:
     def __init__(self, base: Result, new: Result) -> None:
         self.base, self.new = base, new
         self.pairs = [
-            _pair(f"{new.label(node)} #{index}", *files)
-            for node in {**base.pictures, **new.pictures}
+            pair
+            for node in {**base.media, **new.media}
             for index, files in enumerate(
-                zip_longest(*(r.pictures.get(node, []) for r in (base, new))), 1
+                zip_longest(*(r.media.get(node, []) for r in (base, new))), 1
             )
+            for pair in _pairs(node, f"{new.label(node)} #{index}", *files)
         ]
 
     def speedup(self, row: str) -> float | None:
@@ -89,11 +99,11 @@ class Comparison:
                 yield f"Denoising is {speedup:.3f}x as fast, not {gates.min_speedup:g}x or more."
         if gates.min_psnr is not None:
             if not self.pairs:
-                yield "--min-psnr: the results hold no picture or video."
+                yield "--min-psnr: the results hold no picture, video or sound."
             for pair in self.pairs:
                 if pair.psnr is None:
                     yield f"--min-psnr: {pair.label}: {pair.problem}."
-                elif pair.psnr < gates.min_psnr:
+                elif not pair.psnr >= gates.min_psnr:
                     yield f"{pair.label} has {pair.psnr:.2f} dB, not {gates.min_psnr:g} or more."
         if gates.require_skips:
             cached = [run for run in self.new.runs if run["cache"]]
@@ -104,14 +114,25 @@ class Comparison:
                     yield f"At {self.new.label(run['sampler_node'])}, {run['cache']['message']}"
 
 
-def _pair(label: str, base: Path | None, new: Path | None) -> Pair:
+def _pairs(node: str, label: str, base: Path | None, new: Path | None) -> Iterator[Pair]:
+    """Two files' pictures, and their sound."""
+    pair = Pair(node, label, base, new)
     if base is None or new is None:
-        return Pair(label, base, new, problem=f"only in {'base' if base else 'new'}")
+        yield replace(pair, problem=f"only in {'base' if base else 'new'}")
+        return
     try:
-        frames = read_frames(base), read_frames(new)
-        if frames[0].shape == frames[1].shape:
-            return Pair(label, base, new, psnr(*frames), ssim(*frames))
-    except (OSError, ValueError, av.FFmpegError) as error:
-        return Pair(label, base, new, problem=f"unreadable ({error})")
-    sizes = (f"{f.shape[2]}x{f.shape[1]}, {len(f)} frames" for f in frames)
-    return Pair(label, base, new, problem=f"sizes differ ({' and '.join(sizes)})")
+        if base.suffix.lower() not in AUDIO_SUFFIXES:
+            try:
+                psnr, ssim = picture_fidelity(base, new)
+                yield replace(pair, psnr=psnr, ssim=ssim)
+            except SizesDiffer:
+                yield replace(pair, problem=f"sizes differ ({size_of(base)} and {size_of(new)})")
+        pair = replace(pair, label=f"{label}, sound", is_sound=True)
+        if has_sound(base) != has_sound(new):
+            yield replace(pair, problem=f"only in {'base' if has_sound(base) else 'new'}")
+        elif has_sound(base):
+            yield replace(pair, psnr=sound_fidelity(base, new))
+    except SizesDiffer:
+        yield replace(pair, problem="lengths or channels differ")
+    except (OSError, ValueError, IndexError, TypeError, av.FFmpegError) as error:
+        yield replace(pair, problem=f"unreadable ({error})")

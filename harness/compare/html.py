@@ -1,16 +1,20 @@
-"""A comparison as one HTML file that needs nothing else. Its charts are the ones in web/."""
+"""A comparison as one HTML file. Its charts are the ones in web/."""
 
-import base64
 import json
+import os
 import re
+from base64 import b64encode
 from pathlib import Path
 from string import Template
+from urllib.parse import quote
 
+from ..fidelity import AUDIO_SUFFIXES
 from ..host import PACK_ROOT
-from .comparison import Comparison
+from .comparison import Comparison, Pair
 
 HERE, WEB = Path(__file__).parent, PACK_ROOT / "web"
 SCRIPTS = (WEB / "dom.js", WEB / "wording.js", WEB / "chart.js", HERE / "page.js")
+LARGEST_EMBEDDED_BYTES = 5_000_000  # a larger file is linked, so that memory stays flat
 VIDEO_TYPES = {
     ".mp4": "video/mp4",
     ".mov": "video/mp4",
@@ -19,15 +23,26 @@ VIDEO_TYPES = {
 }
 
 
-def _data_url(path: Path | None) -> str | None:
+def _media(path: Path | None, page: Path) -> dict[str, str] | None:
     if path is None or not path.is_file():
         return None
     suffix = path.suffix.lower()
-    kind = VIDEO_TYPES.get(suffix, f"image/{suffix[1:].replace('jpg', 'jpeg')}")
-    return f"data:{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
+    group = "audio" if suffix in AUDIO_SUFFIXES else "image"
+    kind = VIDEO_TYPES.get(suffix, f"{group}/{suffix[1:].replace('jpg', 'jpeg')}")
+    if path.stat().st_size <= LARGEST_EMBEDDED_BYTES:
+        return {"kind": kind, "src": f"data:{kind};base64,{b64encode(path.read_bytes()).decode()}"}
+    try:
+        return {"kind": kind, "src": quote(Path(os.path.relpath(path, page.parent)).as_posix())}
+    except ValueError:  # on another of Windows' drives
+        return {"kind": kind, "src": path.resolve().as_uri()}
 
 
-def render(comparison: Comparison, failures: list[str]) -> str:
+def _is_sound_track(pair: Pair) -> bool:
+    """It plays with its video."""
+    return pair.is_sound and pair.base is not None and pair.base.suffix.lower() in VIDEO_TYPES
+
+
+def render(comparison: Comparison, failures: list[str], page: Path) -> str:
     sides = {"Base": comparison.base, "New": comparison.new}
     data = {
         "failures": failures,
@@ -46,7 +61,7 @@ def render(comparison: Comparison, failures: list[str]) -> str:
             {
                 "label": p.label,
                 "figures": p.figures(),
-                "files": [_data_url(p.base), _data_url(p.new)],
+                "files": [] if _is_sound_track(p) else [_media(p.base, page), _media(p.new, page)],
             }
             for p in comparison.pairs
         ],

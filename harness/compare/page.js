@@ -13,11 +13,11 @@ function sideCharts({ name, runs }) {
   return element("div", "", element("h3", "", name), element("div", "slipstream", ...charts, empty));
 }
 
-function media(src, index) {
-  if (!src) return element("div", "", "missing");
-  const isVideo = src.startsWith("data:video");
-  const options = isVideo ? { controls: true, loop: true } : { alt: sides[index].name };
-  return element("div", "", Object.assign(element(isVideo ? "video" : "img"), { src, ...options }));
+function media(file, index) {
+  if (!file) return element("div", "", "missing");
+  const tag = file.kind.split("/")[0].replace("image", "img");
+  const options = tag === "img" ? { alt: sides[index].name } : { controls: true, loop: tag === "video" };
+  return element("div", "", Object.assign(element(tag), { src: file.src, ...options }));
 }
 
 document.querySelector("main").append(

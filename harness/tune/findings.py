@@ -63,6 +63,28 @@ def scores_table(scores: list[Score]) -> str:
     return markdown_table(["Variant", "Speed-up", "Less work", "PSNR (dB)", "SSIM"], rows)
 
 
-def fastest(scores: list[Score], min_psnr: float, min_ssim: float) -> Score | None:
-    good = [score for score in scores if score.psnr >= min_psnr and score.ssim >= min_ssim]
-    return max(good, key=lambda score: score.speedup, default=None)
+def fastest(scores: list[Score], min_psnr: float, min_ssim: float, noise: float) -> Score | None:
+    """Of those whose times are within `noise` of the best, the one that does the least work."""
+    good = [s for s in _saving(scores) if s.psnr >= min_psnr and s.ssim >= min_ssim]
+    good = [score for score in good if score.speedup > 1 - noise]
+    least = max((score.speedup for score in good), default=0) * (1 - noise)
+    tied = (score for score in good if score.speedup >= least)
+    return max(tied, key=lambda score: (score.work_ratio, score.psnr), default=None)
+
+
+def why_nothing_helps(scores: list[Score]) -> str:
+    causes = []
+    if closest := max(_saving(scores), key=lambda score: score.psnr, default=None):
+        causes.append(
+            f"the most faithful setting that saves work, {closest.variant}, gives "
+            f"{closest.psnr:.1f} dB and SSIM {closest.ssim:.4f} at {closest.speedup:.2f}x."
+        )
+    saving = {score.variant.method for score in _saving(scores)}
+    # A method's last variant is its boldest.
+    idle = {s.variant.method: s.messages for s in scores if s.variant.method not in saving}
+    causes = causes or ["no setting saved any work."]
+    return "\n".join([*causes, *(messages[0] for messages in idle.values() if messages)])
+
+
+def _saving(scores: list[Score]) -> list[Score]:
+    return [score for score in scores if score.work_ratio > 1]

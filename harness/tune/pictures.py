@@ -2,12 +2,13 @@
 
 import math
 import textwrap
+from itertools import islice
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ..fidelity import read_frames
+from ..fidelity import frames_of
 from .findings import frontier
 from .sweep import Score
 from .variants import AUTO, METHODS
@@ -49,6 +50,7 @@ def contact_sheet(uncached: Path, scores: list[Score]) -> Image.Image:
     tiles = [(uncached, "Uncached")] + [
         (s.picture, f"{s.speedup:.2f}x, {s.psnr:.1f} dB: {s.variant}")
         for s in sorted(scores, key=lambda s: s.speedup)
+        if s.picture
     ]
     sheet = Image.new(
         "RGB", (COLUMNS * TILE, math.ceil(len(tiles) / COLUMNS) * (TILE + CAPTION)), "white"
@@ -56,9 +58,9 @@ def contact_sheet(uncached: Path, scores: list[Score]) -> Image.Image:
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     for index, (path, caption) in enumerate(tiles):
         left, top = index % COLUMNS * TILE, index // COLUMNS * (TILE + CAPTION)
-        frames = read_frames(path)
+        middle = next(islice(frames_of(path), sum(1 for _ in frames_of(path)) // 2, None))
         sheet.paste(
-            ImageOps.contain(Image.fromarray(frames[len(frames) // 2]), (TILE - 4, TILE - 4)),
+            ImageOps.contain(Image.fromarray(middle), (TILE - 4, TILE - 4)),
             (left + 2, top + 2),
         )
         draw.text((left + 4, top + TILE), textwrap.fill(caption, 36), "black", font)

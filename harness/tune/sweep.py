@@ -2,32 +2,40 @@
 
 import hashlib
 import json
+import math
 import shutil
 import statistics
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..client import Client, Prompt
-from ..compare.comparison import Comparison
+from ..compare.comparison import Comparison, Pair
 from ..compare.results import Result, read_result
+from ..edits import feeding
 from ..errors import HarnessError, WorkflowFailed
+from ..fidelity import AUDIO_SUFFIXES
 from ..progress import say
 from ..runner import RESULT_FILE, run_prompt, work
 from .variants import Variant, applied, reseeded, timed, uncached
 
-IDENTICAL_DB = 100.0  # stands for infinity in means and plots
+IDENTICAL_DB = 100.0  # stands for infinity in tables and plots
+LEAST_TIMING_NOISE = 0.1
 
 
 @dataclass(frozen=True)
 class Score:
-    """Means over the seeds."""
+    """Over all seeds."""
 
     variant: Variant
     speedup: float  # of the samplers' wall clock
     work_ratio: float
-    psnr: float
+    psnr: float  # of the worst output
     ssim: float
-    picture: Path
+    picture: Path | None
+    messages: tuple[str, ...] = ()  # what its caches said
 
 
 class Sweep:
@@ -38,12 +46,22 @@ class Sweep:
         self.left_out: dict[str, str] = {}  # a method that cannot run here, and why
         self._client, self._folder, self._seeds, self._timeout = client, folder, seeds, timeout
         self._warm = False
+        self._by_outcome: dict[Hashable, Score] = {}
+        reseeded(prompt, seeds - 1)  # fails now, rather than after a run
         say(f"Uncached, {seeds} seeds")
-        self.baselines = self._trials(self.plain)
-        if not self.baselines[0].pictures:
+        self.baselines = list(self._trials(self.plain))
+        if not self.baselines[0].media:
             raise HarnessError(
-                "The workflow saves no picture or video, so fidelity cannot be measured."
+                "The workflow saves no picture, video or sound, so fidelity cannot be measured."
             )
+        if not self.baselines[0].runs:
+            raise HarnessError("No sampler of the workflow ran on a MODEL, so none can be tuned.")
+
+    @property
+    def timing_noise(self) -> float:
+        """The share by which equal runs' times differ."""
+        times = [_total([result], _time) for result in self.baselines]
+        return max(LEAST_TIMING_NOISE, 1 - min(times) / max(times))
 
     def scores(self, variants: list[Variant]) -> list[Score]:
         scores = []
@@ -56,7 +74,7 @@ class Sweep:
                 self.left_out[variant.method] = str(error)
                 continue
             try:
-                scores.append(self._score(variant, self._trials(prompt)))
+                scores.append(self._score(variant, prompt))
             except WorkflowFailed as error:
                 self.left_out[variant.method] = str(error)
                 continue
@@ -64,9 +82,9 @@ class Sweep:
             say(f"[{index}/{len(variants)}] {variant}: {last.speedup:.2f}x, {last.psnr:.1f} dB")
         return scores
 
-    def _trials(self, prompt: Prompt) -> list[Result]:
+    def _trials(self, prompt: Prompt) -> Iterator[Result]:
         prompt = timed(prompt, self._client.object_info)
-        return [self._trial(reseeded(prompt, offset)) for offset in range(self._seeds)]
+        return (self._trial(reseeded(prompt, offset)) for offset in range(self._seeds))
 
     def _trial(self, prompt: Prompt) -> Result:
         devices = [device["name"] for device in self._client.system["devices"]]
@@ -80,27 +98,64 @@ class Sweep:
             run_prompt(self._client, prompt, folder, self._timeout, every_node=False)
         return read_result(folder)
 
-    def _score(self, variant: Variant, results: list[Result]) -> Score:
-        pairs = [
-            pair
-            for both in zip(self.baselines, results, strict=True)
-            for pair in Comparison(*both).pairs
-        ]
-        for pair in pairs:
-            if pair.psnr is None:
-                raise HarnessError(f"{variant}: {pair.label}: {pair.problem}.")
-        before, after = (
-            [run for result in side for run in result.runs] for side in (self.baselines, results)
-        )
-        return Score(
-            variant,
-            sum(run["total_ms"] for run in before) / sum(run["total_ms"] for run in after),
-            sum(map(work, before)) / sum(map(work, after)),
-            statistics.mean(min(pair.psnr or 0, IDENTICAL_DB) for pair in pairs),
-            statistics.mean(pair.ssim or 0 for pair in pairs),
-            first_picture(results[0]),
-        )
+    def _score(self, variant: Variant, prompt: Prompt) -> Score:
+        """A variant that does on the first seed what another did is not run on the others."""
+        trials = self._trials(prompt)
+        first = next(trials)
+        pairs = _pairs(variant, self.baselines[0], first)
+        messages = tuple(run["cache"]["message"] for run in first.runs if run["cache"])
+        outcome = (tuple(map(_pattern, first.runs)), tuple(pair.psnr for pair in pairs))
+        if outcome not in self._by_outcome:
+            idle = outcome[0] == tuple(map(_pattern, self.baselines[0].runs))
+            idle = idle and all(pair.psnr == math.inf for pair in pairs)
+            results = self.baselines if idle else [first, *trials]
+            for both in () if idle else zip(self.baselines[1:], results[1:], strict=True):
+                pairs += _pairs(variant, *both)
+            self._by_outcome[outcome] = Score(
+                variant,
+                _total(self.baselines, _time) / _total(results, _time),
+                _total(self.baselines, work) / _total(results, work),
+                *_worst_output(pairs),
+                first_picture(first),
+            )
+        return replace(self._by_outcome[outcome], variant=variant, messages=messages)
 
 
-def first_picture(result: Result) -> Path:
-    return next(iter(result.pictures.values()))[0]
+def _pairs(variant: Variant, base: Result, new: Result) -> list[Pair]:
+    pairs = Comparison(base, new).pairs
+    for pair in pairs:
+        if pair.psnr is None:
+            raise HarnessError(f"{variant}: {pair.label}: {pair.problem}.")
+    return pairs
+
+
+def _worst_output(pairs: list[Pair]) -> tuple[float, float]:
+    """PSNR and SSIM: the lowest of the output nodes' means, over the files that changed."""
+    outputs: dict[tuple[str, bool], list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        if pair.psnr != math.inf:
+            outputs[pair.node, pair.is_sound].append(pair)
+    psnrs = (statistics.fmean(pair.psnr or 0 for pair in own) for own in outputs.values())
+    pictures = (own for (_, is_sound), own in outputs.items() if not is_sound)
+    ssims = (statistics.fmean(pair.ssim or 0 for pair in own) for own in pictures)
+    return min([IDENTICAL_DB, *psnrs]), min(ssims, default=1.0)
+
+
+def _pattern(run: dict[str, Any]) -> tuple[tuple[bool, int | None], ...]:
+    return tuple((c["reused"], c["blocks_run"]) for step in run["steps"] for c in step["calls"])
+
+
+def _time(run: dict[str, Any]) -> float:
+    return float(run["total_ms"])
+
+
+def _total(results: list[Result], measure: Callable[[dict[str, Any]], float]) -> float:
+    return sum(measure(run) for result in results for run in result.runs)
+
+
+def first_picture(result: Result) -> Path | None:
+    """One that a sampler made, where there is one, rather than a preview of an input."""
+    samplers = {run["sampler_node"] for run in result.runs}
+    nodes = sorted(result.media, key=lambda node: not samplers & feeding(result.prompt, [node]))
+    files = (path for node in nodes for path in result.media[node])
+    return next((path for path in files if path.suffix.lower() not in AUDIO_SUFFIXES), None)

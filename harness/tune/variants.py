@@ -1,6 +1,7 @@
 """The ways of speeding up a workflow that a sweep tries, each as an edit of its prompt."""
 
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +18,12 @@ NODES = {
     "EasyCache": "EasyCache",
     "LazyCache": "LazyCache",
 }
+EVERY_CACHE = {*CACHE_NODES, *NODES.values(), "DemoInputCopy"}
 METHODS = (*NODES, FEWER, MULTISTEP)
 SPEEDUPS = (1.5, 2, 3, 4)
 STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")
+# The inputs through which primitives, switches and math nodes pass a value on.
+PASSES_ON = re.compile(r"value|int|number|on_true|on_false|values\.\w+|any_\d+")
 TO_THE_END = 10000  # KSamplerAdvanced's end_at_step
 TIMING = "SlipstreamStepTiming"
 
@@ -49,7 +53,7 @@ def variants() -> Iterator[Variant]:
 
 
 def uncached(prompt: Prompt) -> Prompt:
-    return bypassed(prompt, {*CACHE_NODES, *NODES.values(), "DemoInputCopy"})
+    return bypassed(prompt, EVERY_CACHE)
 
 
 def applied(prompt: Prompt, variant: Variant, object_info: dict[str, Any]) -> Prompt:
@@ -71,8 +75,9 @@ def before_samplers(
     """Puts a MODEL-to-MODEL node, with its defaults and `settings`, before every sampler."""
     if kind not in object_info:
         raise HarnessError(f"This ComfyUI does not have {kind}.")
-    required = object_info[kind]["input"]["required"]
-    defaults = {name: spec[1].get("default") for name, spec in required.items() if name != "model"}
+    declared = object_info[kind]["input"]
+    widgets = {**declared["required"], **declared.get("optional", {})}
+    defaults = {name: spec[1].get("default") for name, spec in widgets.items() if name != "model"}
     prompt, added = copy.deepcopy(prompt), {}
     for node_id, node in prompt.items():
         gives = object_info.get(node["class_type"], {}).get("output", ())
@@ -87,29 +92,42 @@ def before_samplers(
 
 def reseeded(prompt: Prompt, offset: int) -> Prompt:
     prompt = copy.deepcopy(prompt)
-    seeds = list(_numbers(prompt, ("seed", "noise_seed")))
+    seeds = _sources(prompt, ("seed", "noise_seed"), int)
     if offset and not seeds:
         raise HarnessError("The workflow has no seed or noise_seed value to vary. Pass --seeds 1.")
-    for inputs, name in seeds:
-        inputs[name] += offset
+    for key, name in seeds:
+        prompt[key]["inputs"][name] += offset
     return prompt
 
 
 def _fewer_steps(prompt: Prompt, speedup: float, multistep: bool) -> Prompt:
     prompt = copy.deepcopy(prompt)
-    if not any(_numbers(prompt, ("steps",))):
-        raise HarnessError("The workflow has no `steps` value to lower.")
-    for inputs, name in _numbers(prompt, STEP_INPUTS):
-        if 0 < inputs[name] < TO_THE_END:
-            inputs[name] = max(1, int(inputs[name] / speedup))
-    for node in prompt.values():
-        if multistep and "sampler_name" in node["inputs"]:
-            node["inputs"]["sampler_name"] = "res_multistep"
+    manual = _sources(prompt, ("sigmas",), str)
+    if not manual and not _sources(prompt, ("steps",), int):
+        raise HarnessError("The workflow has no `steps` value or list of sigmas to lower.")
+    for key, name in _sources(prompt, STEP_INPUTS, int):
+        if 0 < (steps := prompt[key]["inputs"][name]) < TO_THE_END:
+            prompt[key]["inputs"][name] = max(1, int(steps / speedup))
+    for key, name in manual:
+        sigmas = re.findall(r"[-+]?\d*\.?\d+", prompt[key]["inputs"][name])
+        last = len(sigmas) - 1
+        steps = max(1, int(last / speedup))
+        kept = (sigmas[round(step * last / steps)] for step in range(steps + 1) if last > 0)
+        prompt[key]["inputs"][name] = ", ".join(kept) or prompt[key]["inputs"][name]
+    for key, name in _sources(prompt, ("sampler_name",), str) if multistep else ():
+        prompt[key]["inputs"][name] = "res_multistep"
     return prompt
 
 
-def _numbers(prompt: Prompt, names: tuple[str, ...]) -> Iterator[tuple[dict[str, Any], str]]:
-    for node in prompt.values():
-        yield from (
-            (node["inputs"], name) for name in names if type(node["inputs"].get(name)) is int
-        )
+def _sources(prompt: Prompt, names: tuple[str, ...], kind: type) -> set[tuple[str, str]]:
+    """The node and input at which each value of these names is typed in, following links."""
+    pending = [(key, name) for key in prompt for name in names]
+    seen: set[tuple[str, str]] = set()
+    while pending:
+        key, name = place = pending.pop()
+        value = prompt[key]["inputs"].get(name)
+        if place not in seen and is_link(value) and value[0] in prompt:
+            inputs = prompt[value[0]]["inputs"]
+            pending += [(value[0], name) for name in inputs if PASSES_ON.fullmatch(name)]
+        seen.add(place)
+    return {(key, name) for key, name in seen if type(prompt[key]["inputs"].get(name)) is kind}

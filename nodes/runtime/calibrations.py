@@ -1,15 +1,14 @@
 """TeaCache polynomials that users have fitted with `slipstream calibrate`."""
 
-import json
 import os
 from pathlib import Path
 
 import folder_paths
 
 from ...cache_backends.coefficients import Polynomial, Signal
+from .formats import CALIBRATION, read_stored
 
 FOLDER, NONE = "slipstream", "none"
-FORMAT, VERSION = "slipstream.teacache", 1
 
 
 def available() -> list[str]:
@@ -33,20 +32,13 @@ def read(name: str) -> Polynomial | None:
         return None
     text = content(name)
     try:
-        stored = json.loads(text)
-        if stored["format"] != FORMAT or stored["version"] > VERSION:
-            raise ValueError(f"it is {stored['format']} version {stored['version']}")
-        lowest, highest = map(float, stored["range"])
-        first, *others = map(float, stored["coefficients"])
-        return Polynomial(
-            stored["family"],
-            Signal(stored["signal"]),
-            (first, *others),
-            None,
-            fitted_on=(lowest, highest),
-        )
-    except (ValueError, KeyError, TypeError) as error:
+        stored = read_stored(text, CALIBRATION)
+    except ValueError as error:
         raise ValueError(
-            f"{name} is not a calibration that this Slipstream reads ({error!r}). "
+            f"{name} is not a calibration that this Slipstream reads ({error}). "
             "Make it again with `slipstream calibrate`."
         ) from error
+    signal, coefficients = Signal(stored["signal"]), tuple(stored["coefficients"])
+    return Polynomial(
+        stored["family"], signal, coefficients, None, fitted_on=tuple(stored["range"])
+    )

@@ -11,9 +11,8 @@ import torch
 
 from . import journal
 from .events import upstream
+from .formats import NEWEST, TIMING
 
-FORMAT = "slipstream.timing"
-VERSION = 1
 NOTHING_MEASURED = (
     "No timed sampler ran before this node in this queue. Either ComfyUI reused the sampler's "
     "earlier result (change the seed, or turn on always_resample in Per-Step Timing), or its "
@@ -29,8 +28,8 @@ def build_report(graph: Any, node_id: str | None) -> dict[str, Any]:
         runs = [run for run in runs if _lineage(graph, run["sampler_node"]) & before]
         tallies = [tally for tally in tallies if _lineage(graph, tally["node"]) & before]
     return {
-        "format": FORMAT,
-        "version": VERSION,
+        "format": TIMING,
+        "version": NEWEST[TIMING],
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "prompt_id": journal.executing_prompt(),
         "torch": str(torch.__version__),

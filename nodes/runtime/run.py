@@ -157,7 +157,9 @@ class Run:
             )
             family, place = access.family, self._place(stream, model, x, sigma, kwargs)
             span = Reason.NO_CACHE if is_remote else span_at(family, self.spans, place)
-        communication_ms = None
+        communication_ms, passed = None, list[str]()
+        if self.core_cache and family is None:
+            options = core_caches.watched(options, passed)
         if is_remote and family is not None:
             ticket = Ticket(self.spans, place, BlockPass(family, span, 0).verdict(kwargs))
             output = call(executor, {**options, TICKET: ticket})
@@ -165,7 +167,9 @@ class Run:
             self.tickets.append(ticket)
         else:
             output, verdict = access.call(call, executor, options, kwargs, span, self._step)
-        if self.core_cache and verdict.blocks_total and verdict.blocks_run is None:
+        if passed == [core_caches.BEFORE]:
+            verdict = Verdict(Decision(Reason.OTHER_CACHE), None, None)
+        elif self.core_cache and verdict.blocks_total and verdict.blocks_run is None:
             verdict = Verdict(Decision(Reason.OTHER_CACHE), 0, verdict.blocks_total)
         evaluation.calls.append(Call(stream, label, *verdict, communication_ms))
         return output

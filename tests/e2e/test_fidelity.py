@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
+from comfy_extras.nodes_easycache import EasyCacheNode
 
 from slipstream.harness.benchmarks.fidelity.cells import Setting, measure, sampled
 from slipstream.harness.benchmarks.fidelity.grid import Axes
 from slipstream.harness.benchmarks.fidelity.subjects import HELD_OUT, subject
 from slipstream.harness.cli import run_command
 from slipstream.harness.demo.standins import words
+from slipstream.harness.demo.standins.loaders import with_input_copy
 from support import patches
 from support.diffusers_twins import conditioning, demo_model
-from support.models import auto_cache, sample
+from support.models import auto_cache, sample, timed
 
 PROMPTS = ["red ball grass", "blue box sand", "white ring slate", "yellow pyramid water"]
 SEED = 7  # no constant was chosen on it
@@ -147,3 +149,13 @@ def test_never_worse_than_holding(sampler):
 @pytest.mark.parametrize("amount", [0.05, 0.2, 0.5])
 def test_never_worse_than_holding_on_a_rough_model(sampler, amount):
     assert gain_over_holding(rough(demo_model("flux"), amount), sampler, 20, copies=2) > 0
+
+
+def test_easycaches_skips_are_reported_where_no_block_can_be_seen():
+    job, calls = subject("mixture-b-flow"), []
+    model = EasyCacheNode.execute(with_input_copy(job.model), 0.6, 0.15, 0.95, False)[0]
+    with job.model.model.diffusion_model.predictor.register_forward_hook(
+        lambda *_: calls.append(1)
+    ):
+        run = sample(timed(model), 20, job.latent, positive=job.conditioning()).run
+    assert run["calls"] - run["calls_reused"] == len(calls) < 20

@@ -72,6 +72,36 @@ def test_a_missing_node_is_named(run_ui, ui):
     assert "does not have node 7 (FancyGuidance)" in result["error"]
 
 
+def test_nodes_that_only_the_browser_has_are_left_out(run_ui, ui):
+    for number, kind in enumerate(("Label (rgthree)", "Fast Groups Bypasser (rgthree)"), 90):
+        ui["nodes"].append({"id": number, "type": kind, "mode": 0, "inputs": [], "outputs": []})
+    code, result = run_ui(ui)
+    assert code == 0, result
+
+
+def test_a_missing_node_that_is_the_only_output_is_named(run_ui, ui):
+    ui_node(ui, "SaveImage").update(type="FancySave", properties={})
+    assert "(FancySave)" in run_ui(ui)[1]["error"]
+
+
+@pytest.mark.parametrize("suffix", ["webp", "mp4", "webm"])
+def test_a_video_that_comfyui_saved_runs_again(run_json, example, tmp_path, suffix):
+    prompt = example("wan_teacache", "KSampler.steps=2", "KSampler.seed=1234")
+    save = node_id(prompt, "SaveAnimatedWEBP")
+    frames = {"images": prompt[save]["inputs"]["images"], "fps": 8}
+    if suffix == "webm":
+        inputs = {**frames, "filename_prefix": "v", "codec": "vp9", "crf": 32}
+        prompt[save] = {"class_type": "SaveWEBM", "inputs": inputs}
+    elif suffix == "mp4":
+        prompt["video"] = {"class_type": "CreateVideo", "inputs": frames}
+        inputs = {"video": ["video", 0], "filename_prefix": "v", "format": "auto", "codec": "auto"}
+        prompt[save] = {"class_type": "SaveVideo", "inputs": inputs}
+    (tmp_path / "api.json").write_text(json.dumps(prompt))
+    code, result = run_json(next(Path(run_json("api.json")[1]["folder"]).glob(f"*.{suffix}")))
+    assert code == 0, result
+    assert result["runs"][0]["settings"]["seed"] == 1234
+
+
 def test_a_missing_model_is_named(run_json):
     code, result = run_json(WORKFLOWS / "flux_teacache.json")
     assert code == 1

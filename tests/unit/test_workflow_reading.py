@@ -13,7 +13,7 @@ from slipstream.harness.workflow import read_workflow
     [
         (b"", "not valid JSON"),
         (b'{"nodes": [', "not valid JSON"),
-        (b"\xff\xd8\xff\xe0JFIF", "not valid JSON or a PNG"),
+        (b"\xff\xd8\xff\xe0JFIF", "not valid JSON, or a picture"),
         (b"[" * 100_000, "not valid JSON"),
         (b"[1, 2]", "not a ComfyUI workflow"),
         (

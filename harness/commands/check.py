@@ -1,0 +1,54 @@
+"""Run a workflow without its caches and with them, and fail if it misses a gate."""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from ..compare.comparison import Comparison, Gates
+from ..compare.results import read_result
+from ..edits import CACHE_NODES, bypassed
+from ..errors import HarnessError
+from ..progress import say, show_progress
+from ..runner import check_unused, run_prompt, unused_folder
+from ..workflow import read_workflow
+from .compare import add_gate_flags, gates_of, judge
+from .connection import add_workflow_flags, connected, prepared
+from .run import OUTPUT_PARENT
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_workflow_flags(parser)
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        metavar="FILE",
+        help="the workflow to compare with (default: the same one, with its caches bypassed)",
+    )
+    add_gate_flags(parser)
+
+
+def execute(flags: argparse.Namespace) -> int:
+    if gates_of(flags) == Gates():
+        raise HarnessError(
+            "Give --min-speedup, --min-psnr or --require-skips, or nothing can fail."
+        )
+    workflow = read_workflow(flags.workflow)
+    other = read_workflow(flags.baseline) if flags.baseline else None
+    folder = flags.output or unused_folder(OUTPUT_PARENT, f"{flags.workflow.stem}-check")
+    check_unused(folder)
+    with connected(flags) as client:
+        new = prepared(flags, workflow, client)
+        base = prepared(flags, other, client) if other else bypassed(new, CACHE_NODES)
+        if base == new:
+            raise HarnessError(
+                "The baseline is the same workflow. Add a cache, or give --baseline."
+            )
+        say("Warming up")  # or the baseline would pay for imports and first reads
+        with tempfile.TemporaryDirectory() as scratch:
+            run_prompt(client, new, Path(scratch), flags.timeout)
+        for side, prompt in (("base", base), ("new", new)):
+            say(f"Running {side}")
+            run_prompt(client, prompt, folder / side, flags.timeout, partial(show_progress, prompt))
+    comparison = Comparison(read_result(folder / "base"), read_result(folder / "new"))
+    return judge(comparison, gates_of(flags), folder / "comparison.html")

@@ -1,0 +1,119 @@
+"""What `compare` and `tune` conclude, from files and scores made for the purpose."""
+
+import json
+import tracemalloc
+
+import av
+import numpy as np
+import pytest
+
+from slipstream.harness.cli import run_command
+from slipstream.harness.tune.findings import fastest
+from slipstream.harness.tune.sweep import Score
+from slipstream.harness.tune.variants import FEWER, Variant, applied, reseeded
+from support.graphs import SAMPLES
+
+
+def stored_run(folder, file=None, change=lambda stored: None):
+    stored = json.loads((SAMPLES / "run_v1.json").read_bytes())
+    stored["outputs"] = [{"node": "1", "file": file}] if file else []
+    change(stored)
+    folder.mkdir(exist_ok=True)
+    (folder / "run.json").write_text(json.dumps(stored))
+    return str(folder)
+
+
+def write_media(path, frames=0, hiss=None):
+    with av.open(str(path), "w") as media:
+        video = media.add_stream("ffv1", 16, width=96, height=64) if frames else None
+        if hiss is not None:
+            wave = 0.1 * np.sin(np.arange(8000) / 9) + hiss * np.random.default_rng(0).normal(
+                size=8000
+            )
+            sound = av.AudioFrame.from_ndarray((wave[None] * 2**15).astype("int16"), layout="mono")
+            sound.sample_rate = 8000
+            audio = media.add_stream("flac", 8000, layout="mono")
+            sound.pts = 0
+            media.mux(audio.encode(sound) + audio.encode())
+        for index in range(frames):
+            pixels = np.random.default_rng(index).integers(0, 255, (64, 96, 3), dtype="uint8")
+            media.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
+        if video:
+            media.mux(video.encode())
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda s: s["stages_ms"].update(denoising=float("nan")), "stages_ms.denoising: Input"),
+        (lambda s: s["runs"][0].update(total_ms=-1), "runs.0.total_ms"),
+        (lambda s: s["runs"][0].pop("device"), "runs.0.device: Field required"),
+        (lambda s: s["runs"][0]["cache"].pop("message"), "runs.0.cache.message"),
+        (lambda s: s.update(format="slipstream.teacache"), "it is a slipstream.teacache"),
+    ],
+)
+def test_a_damaged_result_is_named_and_passes_no_gate(tmp_path, capsys, change, said):
+    sides = stored_run(tmp_path / "base"), stored_run(tmp_path / "new", change=change)
+    assert run_command(["compare", *sides, "--min-speedup", "100"]) == 1
+    assert said in capsys.readouterr().err
+
+
+def test_a_nan_distance_that_an_earlier_release_stored_still_opens(tmp_path):
+    def change(stored):
+        stored["runs"][0]["steps"][0]["calls"][0]["distance"] = float("nan")
+
+    assert run_command(["compare", *[stored_run(tmp_path, change=change)] * 2]) == 0
+
+
+@pytest.mark.parametrize(("name", "frames"), [("sound.flac", 0), ("video.mkv", 3)])
+def test_sound_is_measured_alone_and_in_a_video(tmp_path, capsys, name, frames):
+    sides = [stored_run(tmp_path / side, name) for side in ("base", "new")]
+    write_media(tmp_path / "base" / name, frames, hiss=0)
+    write_media(tmp_path / "new" / name, frames, hiss=0.01)  # a tenth of the peak, so 20 dB
+    assert run_command(["compare", *sides, "--min-psnr", "19.5"]) == 0
+    assert run_command(["compare", *sides, "--min-psnr", "20.5"]) == 1
+    assert "sound has" in capsys.readouterr().out
+
+
+def test_memory_is_flat_in_a_videos_length(tmp_path):
+    def peak(frames):
+        folder = stored_run(tmp_path / str(frames), "video.mkv")
+        write_media(tmp_path / str(frames) / "video.mkv", frames)
+        tracemalloc.start()
+        try:
+            assert run_command(["compare", folder, folder, "--min-psnr", "99"]) == 0
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(810) <= min(1.2 * peak(81), 810 * 64 * 96 * 3 / 4)
+
+
+def test_times_that_cannot_be_told_apart_are_ranked_by_work():
+    def winner(*rows):
+        scores = [Score(Variant(name), *figures, 40, 1, None) for name, *figures in rows]
+        best = fastest(scores, 30, 0, noise=0.1)
+        return best and best.variant.method
+
+    assert winner(("lucky", 2.05, 2.0), ("less work", 1.95, 2.3)) == "less work"
+    assert winner(("fast", 2.5, 2.6), ("costly to run", 1.9, 3.0)) == "fast"
+    assert winner(("skips nothing", 1.06, 1.0)) is None
+
+
+def test_edits_follow_links_and_change_a_shared_value_once():
+    def node(**inputs):
+        return {"class_type": "Any", "inputs": inputs}
+
+    prompt = {
+        "many": node(value=40),
+        "few": node(value=8),
+        "seed": node(value=5),
+        "switch": node(on_true=["few", 0], on_false=["many", 0], switch=False),
+        "first": node(steps=["switch", 0], noise_seed=["seed", 0]),
+        "second": node(steps=["switch", 0], noise_seed=["seed", 0]),
+        "manual": node(sigmas="1., 0.9, 0.7, 0.4, 0.0"),
+    }
+    fewer = applied(prompt, Variant(FEWER, {"speedup": 2}), {})
+    assert [fewer[key]["inputs"]["value"] for key in ("many", "few", "seed")] == [20, 4, 5]
+    assert fewer["manual"]["inputs"]["sigmas"] == "1, 0.7, 0.0"
+    assert reseeded(prompt, 1)["seed"]["inputs"]["value"] == 6
