@@ -120,7 +120,7 @@ def _spread_promoted_values(
         ids = (i for own in subgraph["inputs"] if own["name"] == name for i in own["linkIds"])
         for *_, target, slot in (links[i] for i in ids if i in links):
             inner = nodes.get(f"{key}:{target}", {})
-            for socket in (inner.get("inputs") or [])[slot : slot + 1]:
+            for socket in (inner.get("inputs") or [])[int(slot) :][:1]:
                 if inner["type"] in subgraphs:
                     yield from targets(f"{key}:{target}", socket["name"])
                 elif f"{key}:{target}" in prompt:

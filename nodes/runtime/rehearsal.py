@@ -35,7 +35,7 @@ class Rehearsal:
     schedule: EvaluationSchedule
     response: np.ndarray | None  # as `Debt` takes it; None where no debt can be repaid
     adds_noise: bool
-    hooks: int  # post-cfg functions that the sampler adds, to read the uncond
+    hooks: list[int]  # at each evaluation, the post-cfg functions that it adds to read the uncond
 
 
 class _StandInGuider:
@@ -46,7 +46,7 @@ class _StandInGuider:
         self.sigmas: list[float] = []
         self.scales: list[float] = []
         self.latents: list[torch.Tensor] = []
-        self.hooks = 0
+        self.hooks: list[int] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._guider, name)
@@ -66,7 +66,7 @@ class _StandInGuider:
         self.scales.append(scale)
         self.latents.append(x.flatten().cpu().clone())
         hooks = model_options.get("sampler_post_cfg_function", [])
-        self.hooks = len(hooks)
+        self.hooks.append(len(hooks))
         results = {"denoised": denoised[None], "uncond_denoised": uncond[None]}
         for hook in hooks:
             results["denoised"] = hook(results)
@@ -109,7 +109,7 @@ def rehearse(
     visited, scales = np.array(model.sigmas), np.array(model.scales)
     last_weight = abs(response[0, -1, -1]) * scales[-1] / visited[-1]
     can_repay = is_linear and not adds_noise and last_weight >= LEAST_LAST_WEIGHT
-    parts = 2 if model.hooks else 1
+    parts = 2 if any(model.hooks) else 1
     return Rehearsal(
         EvaluationSchedule(visited, scales, _restarts(visited, guider)),
         response[:parts] if can_repay else None,

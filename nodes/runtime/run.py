@@ -46,7 +46,7 @@ class Run:
         if self.schedule.is_padded:
             with suppress(CannotForecast):  # then the first evaluation still shows the start
                 asked = rehearse(sampler, guider, sigmas, latent_shape).schedule.sigmas
-                self.schedule.keep(asked[0], asked[-1])
+                self.schedule.keep(asked[0], asked[-1] if asked[-1] <= asked[0] else 0)
         self.core_cache = core_caches.name_in(patcher.model_options)
         self.spans, self.budget = None, None
         cache = None if self.core_cache else cache

@@ -7,6 +7,7 @@ import comfy.samplers
 import pytest
 import torch
 from comfy.k_diffusion.sampling import sample_euler
+from comfy.model_patcher import set_model_options_post_cfg_function
 from comfy.patcher_extension import WrappersMP
 
 from slipstream.harness.benchmarks.sampling import random_text
@@ -84,6 +85,24 @@ def test_cfg_pp_samplers_gain(sampler):
     assert result.run["calls_reused"] >= 7
     assert ("adds fresh noise" in result.message) == ("ancestral" in sampler)
     assert result.error(plain) < sample(model, 9, **job).error(plain)
+
+
+def test_another_nodes_post_cfg_function_is_not_taken_for_the_samplers():
+    def late_hook(model, x, sigmas, extra_args, **keywords):
+        def hooked(x, sigma, model_options, **others):
+            if sigma[0] < 0.6:
+                model_options = set_model_options_post_cfg_function(
+                    model_options.copy(), lambda results: results["denoised"]
+                )
+            return model(x, sigma, model_options=model_options, **others)
+
+        return sample_euler(hooked, x, sigmas, extra_args, **keywords)
+
+    model = shared_model("flux").clone()
+    model.set_model_sampler_post_cfg_function(lambda r: r["denoised"] - 0.3 * r["cond_denoised"])
+    result = sample_with(auto_cache(model), late_hook)
+    assert result.run["calls_reused"]
+    assert result.error(sample_with(model, late_hook)) < 0.03
 
 
 @pytest.mark.parametrize(

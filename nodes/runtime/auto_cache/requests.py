@@ -23,8 +23,8 @@ Guide = Callable[[torch.Tensor, Options], torch.Tensor]
 class RequestHistory:
     """What the evaluations of one run have asked of the model so far."""
 
-    def __init__(self, sampler_hooks: int) -> None:
-        self.sampler_hooks = sampler_hooks
+    def __init__(self, sampler_hooks: list[int]) -> None:
+        self.sampler_hooks, self.reads_uncond = iter(sampler_hooks), any(sampler_hooks)
         self.can_dry_run = True
         self.answers: dict[Hashable, list[torch.Tensor]] = {}
         self._cfg = JumpCounter()
@@ -38,6 +38,9 @@ class RequestHistory:
 class GuiderRequest:
     def __init__(self, history: RequestHistory, options: Options, run: Guide, dry: Guide) -> None:
         self._history, self._options, self._run, self._dry = history, options, run, dry
+        hooks = options.get(POST_CFG, [])
+        first = len(hooks) - next(history.sampler_hooks)  # the sampler adds its own last
+        self._other_hooks, self._sampler_hooks = hooks[:first], hooks[first:]
         self._has_changed: bool | None = None
         self._batches: set[Hashable] = set()
         self._cfg: object = None
@@ -49,7 +52,7 @@ class GuiderRequest:
         if self._has_changed is None:
             self._has_changed = self._history.is_new(self._batches, self._cfg)
         uncond, self._uncond = self._uncond or [denoised], []
-        return torch.stack([denoised, *uncond]) if self._history.sampler_hooks else denoised[None]
+        return torch.stack([denoised, *uncond]) if self._history.reads_uncond else denoised[None]
 
     def has_changed(self, x: torch.Tensor) -> bool:
         if self._has_changed is None and self._history.can_dry_run:
@@ -64,8 +67,7 @@ class GuiderRequest:
     def hand_over(self, prediction: torch.Tensor) -> torch.Tensor:
         """The denoised latent, after showing the uncond's to a cfg_pp sampler's hooks."""
         results = {"denoised": prediction[0], "uncond_denoised": prediction[-1]}
-        hooks = self._options.get(POST_CFG, [])
-        for hook in hooks[len(hooks) - self._history.sampler_hooks :]:
+        for hook in self._sampler_hooks:
             results["denoised"] = hook(results)
         return results["denoised"]
 
@@ -76,12 +78,10 @@ class GuiderRequest:
         wrappers[kind] = {f"{KEY}_requests": [self._watch_batch], **wrappers.get(kind, {})}
         if dry:
             transformer[DRY_RUN] = True
-        hooks = self._options.get(POST_CFG, [])
-        others = hooks[: len(hooks) - self._history.sampler_hooks]
         return {
             **self._options,
             "transformer_options": transformer,
-            POST_CFG: [*others, self._watch_cfg],
+            POST_CFG: [*self._other_hooks, self._watch_cfg],
         }
 
     def _watch_batch(
