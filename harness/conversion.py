@@ -33,6 +33,7 @@ def converted(workflow: Json, object_info: Json, draw_wildcards: bool = True) ->
         prompt = _by_comfy_cli(workflow, _plain_schemas(object_info, kinds))
         subgraphs = {graph["id"]: graph for graph in graphs_of(workflow) if graph is not workflow}
         nodes = dict(_nodes_by_key(workflow, subgraphs))
+        _apply_primitives(prompt, nodes)
         promoted = _spread_promoted_values(prompt, nodes, subgraphs)
     except (TypeError, AttributeError, KeyError, IndexError, RecursionError) as error:
         raise HarnessError(
@@ -107,6 +108,21 @@ def _nodes_by_key(graph: Json, subgraphs: Json, prefix: str = "") -> Iterator[tu
         if node.get("type") in subgraphs:
             yield from _nodes_by_key(subgraphs[node["type"]], subgraphs, f"{prefix}{node['id']}:")
         yield f"{prefix}{node['id']}", node
+
+
+def _apply_primitives(prompt: Prompt, nodes: dict[str, Json]) -> None:
+    """A primitive node's value outranks the copy in the widget that it feeds."""
+    values = {
+        (key.rpartition(":")[0], link): node["widgets_values"][0]
+        for key, node in nodes.items()
+        if node.get("type") == "PrimitiveNode" and node.get("widgets_values")
+        for socket in node.get("outputs") or ()
+        for link in socket.get("links") or ()
+    }
+    for key in prompt.keys() & nodes.keys():
+        for socket in nodes[key].get("inputs") or ():
+            if (place := (key.rpartition(":")[0], socket.get("link"))) in values:
+                prompt[key]["inputs"][socket["name"]] = values[place]
 
 
 def _spread_promoted_values(

@@ -52,6 +52,14 @@ def test_the_targets_on_real_weights(model, sampler, steps, targets):
         *Axes.chosen(HELD_OUT, samplers=DETERMINISTIC).draw(9, SEED),
         Setting("mixture-b-flow", "simple", "uni_pc", 300, SEED),
         Setting("demo-flux", "normal", "euler", 20, SEED),
+        pytest.param(
+            Setting("mixture-b-eps", "karras", "euler", 20, 12),
+            marks=pytest.mark.xfail(strict=True, reason="extra evaluations come too late to pay"),
+        ),
+        pytest.param(
+            Setting("mixture-b-flow", "linear_quadratic", "res_multistep_cfg_pp", 40, 12),
+            marks=pytest.mark.xfail(strict=True, reason="at cfg 3 it magnifies any early forecast"),
+        ),
         Setting("demo-flux", "kl_optimal", "dpmpp_2m", 20, SEED),
     ],
     ids=str,

@@ -6,6 +6,7 @@ CI takes a sample, and --thorough takes all.
 import pytest
 
 from slipstream.harness.conversion import converted
+from slipstream.harness.edits import feeding
 from slipstream.harness.errors import HarnessError
 from slipstream.harness.tune.ui_workflow import structure_of, with_variant
 from slipstream.harness.tune.variants import AUTO, MULTISTEP, Variant, applied, reseeded, uncached
@@ -20,6 +21,8 @@ SAMPLE = (
     "utility_image_segment_sam3",  # a socket with a default
     "video_hunyuan_video_1.5_720p_i2v",  # a combo whose option has gained an input
     "template_ltx2_3_ic_lora_ingredients",
+    "sdxl_simple_example",  # steps from a primitive node
+    "flux1_dev_uso_reference_image_gen",  # nested subgraphs that feed nothing
     "image_ernie_image",
     "video_ltx2_3_t2v",  # manual sigmas
     "image_qwen_image_edit_2511",  # steps behind a switch
@@ -29,8 +32,10 @@ STEPS_FROM_JSON_TEXT = {"image_ideogram4_t2i", "image_ideogram4_t2i_int8"}
 NO_NOISE = {"image_lotus_depth_v1_1"}
 
 
-def comparable(prompt):
-    """The front end gives new ids where two subgraphs share one."""
+def comparable(prompt, info):
+    """What feeds an output, without ids: the front end renumbers where two subgraphs share one."""
+    outputs = (key for key, node in prompt.items() if info[node["class_type"]]["output_node"])
+    prompt = {key: prompt[key] for key in feeding(prompt, outputs)}
     for node in prompt.values():
         node["inputs"].pop(PREVIEW_WIDGETS.get(node["class_type"]), None)
         for name, value in node["inputs"].items():
@@ -65,6 +70,6 @@ def test_templates(server, browser, names):
             pairs = [(converted(workflow, info), workflow), *edits(name, workflow, info)]
             for index, (prompt, ui) in enumerate(pairs):
                 comfy.load(ui)
-                if comparable(comfy.prompt()) != comparable(prompt):
+                if comparable(comfy.prompt(), info) != comparable(prompt, info):
                     different.append((name, index))
     assert not different
