@@ -7,7 +7,6 @@ from importlib import metadata
 from types import ModuleType
 
 import torch
-from packaging.specifiers import SpecifierSet
 
 # ComfyUI breaks if these move apart, so every command that we give pins them where they are.
 COMFYUI_PACKAGES = ("torch", "transformers", "huggingface-hub", "numpy")
@@ -67,6 +66,8 @@ def _installed(name: str) -> str | None:
 
 
 def _fits(version: str, versions: str) -> bool:
+    from packaging.specifiers import SpecifierSet  # here, so that the pack loads without it
+
     return SpecifierSet(versions).contains(version, prereleases=True)
 
 

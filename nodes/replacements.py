@@ -1,13 +1,15 @@
 """Runs workflows that hold another pack's cache node, where that pack is missing."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from aiohttp import web
 from comfy_api.latest import ComfyAPI, io
 
 from .old_nodes import OLD_NODES
 from .runtime.events import prompt_server
+
+if TYPE_CHECKING:
+    from aiohttp.web import Request, Response
 
 
 async def register_replacements() -> None:
@@ -24,8 +26,10 @@ async def register_replacements() -> None:
         await ComfyAPI().node_replacement.register(replacement)
 
 
-async def _describe_replacement(request: web.Request) -> web.Response:
+async def _describe_replacement(request: "Request") -> "Response":
     """For web/old_workflows.js: the page's Replace Node can only copy values as they are."""
+    from aiohttp import web  # ComfyUI as a library has no server
+
     node = await request.json()
     if (old := OLD_NODES.get(node.get("type"))) is None:
         return web.json_response(None)
