@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import av
 from PIL import Image
@@ -21,7 +22,7 @@ def embedded_texts(path: Path) -> dict[str, str] | None:
     try:
         if is_png:
             with PngImageFile(path) as image:  # unlike Image.open, takes a picture of any size
-                tags: dict[object, object] = {**image.info}
+                tags: dict[Any, Any] = dict(image.info)
         elif path.suffix.lower() in PICTURE_SUFFIXES:
             with Image.open(path) as picture:  # its EXIF fields read "prompt:{...}"
                 tags = dict(str(text).partition(":")[::2] for text in picture.getexif().values())
@@ -35,7 +36,7 @@ def embedded_texts(path: Path) -> dict[str, str] | None:
     return {name: str(found[name]) for name in ("prompt", "workflow") if found.get(name)}
 
 
-def _container_tags(path: Path) -> dict[object, object]:
+def _container_tags(path: Path) -> dict[str, str]:
     with av.open(str(path)) as media:
         owners = (media, *media.streams)
         tags = {name.lower(): text for owner in owners for name, text in owner.metadata.items()}
@@ -43,4 +44,4 @@ def _container_tags(path: Path) -> dict[object, object]:
     with suppress(ValueError, AttributeError):
         for name, value in json.loads(tags.get("comment", "")).items():
             tags.setdefault(name, value if isinstance(value, str) else json.dumps(value))
-    return {**tags}
+    return tags

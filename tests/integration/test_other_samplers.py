@@ -35,7 +35,8 @@ def midpoint(model, x, sigmas, extra_args, callback, disable, start=0, noise=0.0
 
     for i, (sigma, after) in enumerate(pairwise(sigmas[start:])):
         middle = x + (after - sigma) / 2 * slope(x, sigma)
-        callback({"x": x, "i": i, "sigma": sigma, "denoised": x})
+        if callback:
+            callback({"x": x, "i": i, "sigma": sigma, "denoised": x})
         x = x + (after - sigma) * slope(middle, (sigma + after) / 2)
         x = x + noise * after * torch.randn(x.shape, generator=torch.Generator().manual_seed(i))
         x = x.clamp(-clamp, clamp) if clamp else x
