@@ -14,6 +14,7 @@ from ..nodes.runtime.formats import NEWEST, RUN
 from .client import Client, Execution, Listener, Prompt
 from .edits import salted
 from .errors import HarnessError
+from .progress import say
 from .stages import stage_times
 from .workflow import check_installed
 
@@ -57,6 +58,13 @@ def run_prompt(
     partial.write_text(text, encoding="utf-8")
     partial.replace(folder / RESULT_FILE)
     return result
+
+
+def warm_up(client: Client, prompt: Prompt, timeout: float) -> None:
+    """One unmeasured run, so that the next does not pay for imports and first reads."""
+    say("Warming up")
+    with tempfile.TemporaryDirectory() as scratch:
+        run_prompt(client, prompt, Path(scratch), timeout)
 
 
 def work(run: dict[str, Any]) -> int:

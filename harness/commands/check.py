@@ -1,7 +1,6 @@
 """Run a workflow without its caches and with them, and fail if it misses a gate."""
 
 import argparse
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from ..compare.results import read_result
 from ..edits import CACHE_NODES, bypassed
 from ..errors import HarnessError
 from ..progress import say, show_progress
-from ..runner import check_unused, run_prompt, unused_folder
+from ..runner import check_unused, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
 from .compare import add_gate_flags, gates_of, judge
 from .connection import add_workflow_flags, connected, prepared
@@ -44,9 +43,7 @@ def execute(flags: argparse.Namespace) -> int:
             raise HarnessError(
                 "The baseline is the same workflow. Add a cache, or give --baseline."
             )
-        say("Warming up")  # or the baseline would pay for imports and first reads
-        with tempfile.TemporaryDirectory() as scratch:
-            run_prompt(client, new, Path(scratch), flags.timeout)
+        warm_up(client, new, flags.timeout)
         for side, prompt in (("base", base), ("new", new)):
             say(f"Running {side}")
             run_prompt(client, prompt, folder / side, flags.timeout, partial(show_progress, prompt))

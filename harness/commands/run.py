@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import tempfile
 from functools import partial
 from pathlib import Path
 
 from ..edits import CACHE_NODES, bypassed
-from ..progress import say, show_progress
-from ..runner import check_unused, run_prompt, unused_folder
+from ..progress import show_progress
+from ..runner import check_unused, run_prompt, unused_folder, warm_up
 from ..stages import STAGES
 from ..workflow import read_workflow
 from .connection import add_workflow_flags, connected, prepared
@@ -36,9 +35,7 @@ def execute(flags: argparse.Namespace) -> int:
         if flags.no_cache:
             prompt = bypassed(prompt, CACHE_NODES)
         if flags.warmup:
-            say("Warming up")
-            with tempfile.TemporaryDirectory() as scratch:
-                run_prompt(client, prompt, Path(scratch), flags.timeout)
+            warm_up(client, prompt, flags.timeout)
         result = run_prompt(client, prompt, folder, flags.timeout, partial(show_progress, prompt))
     if flags.json:
         print(json.dumps({"ok": True, "folder": str(folder.resolve()), **result}))

@@ -128,9 +128,10 @@ def _pairs(node: str, label: str, base: Path | None, new: Path | None) -> Iterat
             except SizesDiffer:
                 yield replace(pair, problem=f"sizes differ ({size_of(base)} and {size_of(new)})")
         pair = replace(pair, label=f"{label}, sound", is_sound=True)
-        if has_sound(base) != has_sound(new):
-            yield replace(pair, problem=f"only in {'base' if has_sound(base) else 'new'}")
-        elif has_sound(base):
+        in_base, in_new = has_sound(base), has_sound(new)
+        if in_base != in_new:
+            yield replace(pair, problem=f"only in {'base' if in_base else 'new'}")
+        elif in_base:
             yield replace(pair, psnr=sound_fidelity(base, new))
     except SizesDiffer:
         yield replace(pair, problem="lengths or channels differ")

@@ -28,7 +28,7 @@ def with_variant(workflow: Json, variant: Variant, object_info: Json) -> Json:
         if is_link(source) and source[0] in added:
             graph, sampler = _find(workflow, key)
             if id(sampler) not in done:
-                _insert_before(workflow, graph, sampler, added[source[0]], info)
+                _insert_before(workflow, graph, sampler, added[source[0]])
             done.add(id(sampler))
     if structure_of(_prompt(workflow, info)) != structure_of(wanted):
         raise HarnessError("the change cannot be made in it without changing something else")
@@ -79,7 +79,7 @@ def _find(workflow: Json, key: str) -> tuple[Json, Json]:
     return graph, next(node for node in graph["nodes"] if str(node["id"]) == last)
 
 
-def _insert_before(workflow: Json, graph: Json, sampler: Json, new: Json, info: Json) -> None:
+def _insert_before(workflow: Json, graph: Json, sampler: Json, new: Json) -> None:
     node_id, link_id = _new_ids(workflow)
     slot, socket = next((i, s) for i, s in enumerate(sampler["inputs"]) if s["name"] == "model")
     old = next(link for link in graph["links"] if link and link_ends(link)[0] == socket["link"])
@@ -90,8 +90,6 @@ def _insert_before(workflow: Json, graph: Json, sampler: Json, new: Json, info: 
     else:
         graph["links"].append([link_id, node_id, 0, sampler["id"], slot, "MODEL"])
         old[3:5] = node_id, 0
-    inputs = info[new["class_type"]]["input"]
-    widgets = {**inputs["required"], **inputs.get("optional", {})}
     position = sampler["pos"]
     left, top = position.values() if isinstance(position, dict) else position
     graph["nodes"].append(
@@ -106,11 +104,8 @@ def _insert_before(workflow: Json, graph: Json, sampler: Json, new: Json, info: 
             "inputs": [{"name": "model", "type": "MODEL", "link": socket["link"]}],
             "outputs": [{"name": "MODEL", "type": "MODEL", "links": [link_id]}],
             "properties": {"Node name for S&R": new["class_type"]},
-            "widgets_values": [
-                new["inputs"].get(name, spec[1].get("default"))
-                for name, spec in widgets.items()
-                if name != "model"
-            ],
+            # `before_samplers` has listed every widget, in the schema's order.
+            "widgets_values": [value for name, value in new["inputs"].items() if name != "model"],
         }
     )
     socket["link"] = link_id
