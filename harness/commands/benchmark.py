@@ -13,8 +13,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     instead("--devices", help="measure sequence parallelism on these instead, such as cpu,cpu")
     instead("--encode", action="store_true", help="measure Per-Image Encode Cache instead")
     instead("--fidelity", action="store_true", help="measure Auto Cache's fidelity instead")
+    instead(
+        "--full-size",
+        choices=("flux", "wan-1.3b", "wan-14b"),
+        help="measure the caches on a model of this size instead, through a server on a GPU",
+    )
     instead("--soak", action="store_true", help="queue 200 mixed prompts on one server instead")
     add("--tokens", type=count, action="append", help="with --devices: only this length")
+    add(
+        "--comfy-arg",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="with --full-size: pass to ComfyUI, as in --comfy-arg=--lowvram",
+    )
     add("--comfyui", type=Path, metavar="DIR", help="your ComfyUI; run this with its Python")
     add("--cpu", action="store_true", help="sample on the CPU even where there is a GPU")
     add("--rounds", type=count, default=9, help="runs of each variant (default: %(default)s)")
@@ -44,6 +56,12 @@ def execute(flags: argparse.Namespace) -> int:
     from ..library import import_comfyui
 
     import_comfyui(find_host(flags.comfyui).root, flags.cpu or "cpu" in (flags.devices or ""))
+    if flags.full_size:
+        from ..benchmarks import full_size
+
+        host = find_host(flags.comfyui)
+        full_size.run_benchmark(host, flags.full_size, flags.rounds, flags.comfy_arg)
+        return 0
     if flags.fidelity:
         from ..benchmarks.fidelity import grid
 

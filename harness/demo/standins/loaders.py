@@ -126,6 +126,21 @@ class DemoPretrainedLoader(io.ComfyNode):
         return io.NodeOutput(pixel_model(Cifar10(folder), kind))
 
 
+class DemoRandomText(io.ComfyNode):
+    """Conditioning of any size, for models with random weights."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        inputs = [io.Int.Input(name) for name in ("tokens", "width", "pooled_width", "seed")]
+        outputs = [io.Conditioning.Output()]
+        return io.Schema("DemoRandomText", category="demo", inputs=inputs, outputs=outputs)
+
+    @classmethod
+    def execute(cls, tokens: int, width: int, pooled_width: int, seed: int) -> io.NodeOutput:
+        text = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
+        return io.NodeOutput([[text, {"pooled_output": text[:, 0, :pooled_width]}]])
+
+
 class DemoInputCopy(io.ComfyNode):
     """In fp32, as the demo runs, EasyCache overwrites its input. A fair sweep gives it a copy."""
 
@@ -160,5 +175,6 @@ class StandInExtension(ComfyExtension):
             DemoLoadImage,
             DemoInputCopy,
             DemoPretrainedLoader,
+            DemoRandomText,
             DemoVAELoader,
         ]
