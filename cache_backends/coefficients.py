@@ -1,9 +1,8 @@
 """TeaCache's published polynomials.
 
 From github.com/ali-vilab/TeaCache at 7c10efc; the polynomials of Kontext, Lumina2 and HiDream dev
-and fast, and the suggested thresholds and windows,
- are from github.com/welltop-cn/ComfyUI-TeaCache at 91dff8e,
-whose names these keep.
+and fast, and the suggested thresholds and windows, are from github.com/welltop-cn/ComfyUI-TeaCache
+at 91dff8e, whose names these keep.
 """
 
 from dataclasses import dataclass, replace
@@ -35,7 +34,7 @@ class Polynomial:
 
     @cached_property
     def limit(self) -> float:
-        """Where the fit turns down for good, and would call a larger change a smaller one."""
+        """The last peak. Past it the fit only falls, and would rate a larger change as smaller."""
         if self.coefficients[0] >= 0:
             return float("inf")
         turns = np.roots(np.polyder(self.coefficients))

@@ -1,6 +1,7 @@
-"""Everything that CI runs: ruff, mypy, the tests, and the in-process tests on the older ComfyUI."""
+"""Everything that CI runs: the linters, the tests, and some tests on the older ComfyUI."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,14 +21,23 @@ ON_OLDER_COMFYUI = (
 
 
 def _module(*command: str, cwd: Path = PACK_ROOT) -> bool:
+    return _command(" ".join(command), [sys.executable, "-m", *command], cwd)
+
+
+def _command(title: str, command: list[str], cwd: Path) -> bool:
     """Whether it passes. Its output comes in one piece, since two commands run at a time."""
     environment = {**os.environ, "MYPY_CACHE_DIR": str(PACK_ROOT / ".mypy_cache")}
     environment.setdefault("OMP_NUM_THREADS", "1")
-    print(f"Running {' '.join(command)}", flush=True)
+    print(f"Running {title}", flush=True)
     merged: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    result = subprocess.run([sys.executable, "-m", *command], cwd=cwd, env=environment, **merged)
-    print(f"\n== {' '.join(command)}\n{result.stdout}", flush=True)
+    result = subprocess.run(command, cwd=cwd, env=environment, **merged)
+    print(f"\n== {title}\n{result.stdout}", flush=True)
     return result.returncode == 0
+
+
+def _import_layers() -> bool:
+    lint = [shutil.which("lint-imports", path=Path(sys.executable).parent) or "lint-imports"]
+    return _command("lint-imports", [*lint, "--no-cache"], PACK_ROOT)
 
 
 def _mypy() -> bool:
@@ -55,6 +65,7 @@ def main(arguments: list[str]) -> int:
         pytest("tests/parallel"),
         *(pytest(f"--comfyui={version}", *on_older) for version in older),
         _mypy,
+        _import_layers,
         pytest("tests/gpu"),
     ]
     with ThreadPoolExecutor(2) as two_at_a_time:

@@ -10,12 +10,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..nodes.runtime.formats import NEWEST, RUN
-from .client import Client, Execution, Listener, Prompt
-from .edits import salted
+from ..runtime.reporting.formats import NEWEST, RUN
+from .api.client import Client, Execution, Listener, Prompt
+from .api.stages import stage_times
+from .console import say
 from .errors import HarnessError
-from .progress import say
-from .stages import stage_times
+from .graphs.edits import salted
 from .workflow import check_installed
 
 RESULT_FILE = "run.json"

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from .client import Client
+from ..runtime import launch
+from .api.client import Client
 from .errors import HarnessError, ServerGone
 from .host import PACK_ROOT, Host
 from .links import installed_pack, link_folder
@@ -54,7 +55,7 @@ def running_server(host: Host, options: ServerOptions | None = None) -> Iterator
     with tempfile.TemporaryDirectory(prefix="slipstream-", ignore_cleanup_errors=True) as scratch:
         folder, port = Path(scratch), _free_port()
         command = [
-            *(str(host.python), str(Path(__file__).with_name("launch.py")), str(os.getpid())),
+            *(str(host.python), launch.__file__, str(os.getpid())),
             str(host.root / "main.py"),
             *options.arguments,
             *_folder_arguments(host, options, folder),

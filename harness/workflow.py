@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .client import Prompt
-from .conversion import converted
-from .edits import feeding, is_link
-from .embedded import embedded_texts
+from .api.client import Prompt
+from .api.messages import node_label
+from .api.stages import stage_of
+from .console import say
 from .errors import HarnessError
-from .messages import node_label
-from .progress import say
+from .graphs.conversion import converted
+from .graphs.edits import feeding, is_link
+from .media.embedded import embedded_texts
 
 MOST_MEGABYTES = 64
 
@@ -89,7 +90,7 @@ def _without_missing_idle_nodes(prompt: Prompt, object_info: dict[str, Any]) -> 
     needed = feeding(prompt, (key for key in prompt if (schemas[key] or {}).get("output_node")))
     missing = {key for key in prompt.keys() - needed if schemas[key] is None}
     # One that alone takes a decoded picture is the workflow's save node, and is to be reported.
-    decoders = {key for key in prompt.keys() - needed if "Decode" in prompt[key]["class_type"]}
+    decoders = {key for key in prompt.keys() - needed if stage_of(schemas[key] or {}) == "decoding"}
     missing = {key for key in missing if not decoders & (feeding(prompt, [key]) - {key})}
     if not needed or not missing:
         return prompt

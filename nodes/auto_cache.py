@@ -1,10 +1,10 @@
-from typing import Any
-
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..cache_backends.auto.config import AutoCacheConfig
+from ..runtime.methods.auto_cache.method import AutoCacheMethod
+from ..runtime.methods.cache import with_cache
 from .inputs import CATEGORY
-from .runtime.plan import with_cache
 
 
 class ApplyAutoCache(io.ComfyNode):
@@ -31,5 +31,7 @@ class ApplyAutoCache(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, speedup: float = AutoCacheConfig.speedup) -> io.NodeOutput:
-        return io.NodeOutput(with_cache(model, AutoCacheConfig(speedup)))
+    def execute(
+        cls, model: ModelPatcher, speedup: float = AutoCacheConfig.speedup
+    ) -> io.NodeOutput:
+        return io.NodeOutput(with_cache(model, AutoCacheMethod(AutoCacheConfig(speedup))))

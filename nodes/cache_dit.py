@@ -1,22 +1,28 @@
 from typing import Any
 
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..cache_backends.cache_dit import CALIBRATORS, SCM_POLICIES, SCM_PRESETS, CacheDiTConfig
+from ..runtime.methods.cache import with_cache
+from ..runtime.methods.cache_dit import CacheDiTMethod
 from .inputs import CATEGORY, cache_device, window
-from .runtime.plan import with_cache
 
 DEFAULTS = CacheDiTConfig()
 
 
-def _count(name: str, least: int, tooltip: str, most: int = 1000, rare: bool = False) -> Any:
+def _count(
+    name: str, least: int, tooltip: str, most: int = 1000, rare: bool = False
+) -> io.Int.Input:
     default = getattr(DEFAULTS, name)
     return io.Int.Input(
         name, default=default, min=least, max=most, tooltip=tooltip, optional=rare, advanced=rare
     )
 
 
-def _choice(name: str, options: tuple[str, ...], tooltip: str, rare: bool = False) -> Any:
+def _choice(
+    name: str, options: tuple[str, ...], tooltip: str, rare: bool = False
+) -> io.Combo.Input:
     default = getattr(DEFAULTS, name)
     return io.Combo.Input(
         name, options=list(options), default=default, tooltip=tooltip, optional=rare, advanced=rare
@@ -90,5 +96,5 @@ class ApplyCacheDiT(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(with_cache(model, CacheDiTConfig(**settings)))
+    def execute(cls, model: ModelPatcher, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(with_cache(model, CacheDiTMethod(CacheDiTConfig(**settings))))

@@ -1,11 +1,11 @@
-from typing import Any
-
+from comfy.clip_vision import ClipVisionModel
+from comfy.sd import CLIP, VAE
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
 from ..cache_backends.libraries import CACHETOOLS, XXHASH
+from ..runtime.reporting import journal
 from .inputs import CATEGORY
-from .runtime import journal
 
 DEFAULT_SIZE_MB = 1024
 
@@ -46,16 +46,16 @@ class EncodeCache(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        vae: Any = None,
-        clip: Any = None,
-        clip_vision: Any = None,
+        vae: VAE | None = None,
+        clip: CLIP | None = None,
+        clip_vision: ClipVisionModel | None = None,
         max_size_mb: int = DEFAULT_SIZE_MB,
     ) -> io.NodeOutput:
         # Here, so that the other nodes load without this one's libraries.
         for library in (CACHETOOLS, XXHASH):
             library.load("Per-Image Encode Cache")
-        from .runtime.encoding.encoders import cached_encoder
-        from .runtime.encoding.lookup import Lookup, store_for
+        from ..runtime.methods.encode_cache.encoders import cached_encoder
+        from ..runtime.methods.encode_cache.lookup import Lookup, store_for
 
         encoders = {"vae": vae, "clip": clip, "clip_vision": clip_vision}
         if all(encoder is None for encoder in encoders.values()):
@@ -71,7 +71,7 @@ class EncodeCache(io.ComfyNode):
         return io.NodeOutput(*outputs)
 
 
-def _missing(name: str) -> Any:
+def _missing(name: str) -> ExecutionBlocker | None:
     """In a graph, an output that is an error for any node that uses it."""
     message = f"Per-Image Encode Cache has no {name} to pass on. Connect its {name} input."
     return ExecutionBlocker(message) if journal.executing_node() else None

@@ -1,5 +1,4 @@
 import logging
-from typing import Any
 
 import comfy.model_management
 import comfy.sd
@@ -8,12 +7,10 @@ import torch
 from comfy_api.latest import io
 
 from ..cache_backends.libraries import DIFFUSERS
+from ..runtime.parallel.layout import LAYOUTS, choose_devices, has_nccl
 from .inputs import CATEGORY
-from .runtime.parallel.layout import LAYOUTS, choose_devices, has_nccl
-from .runtime.parallel.proxy import load_in_workers
-from .runtime.plan import with_workers
 
-WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
+WEIGHT_DTYPES: dict[str, dict[str, object]] = {
     "default": {},
     "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
     "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
@@ -94,9 +91,10 @@ class SequenceParallelLoader(io.ComfyNode):
         chosen, why_not = choose_devices(devices, torch.cuda.device_count() * on_cuda, has_nccl())
         if chosen:
             DIFFUSERS.load("Sequence-Parallel Loader")
-            model = with_workers(
-                load_in_workers(path, options, chosen, layout, cfg_parallel, timeout)
-            )
+            # Here, so that the other nodes load without diffusers and torch.distributed.
+            from ..runtime.parallel.host.proxy import load_in_workers
+
+            model = load_in_workers(path, options, chosen, layout, cfg_parallel, timeout)
             remote = model.model.remote
             guided = f", or {remote.split} above cfg 1" if remote.split else ""
             message = f"{remote.whole}{guided} on {', '.join(chosen)}."

@@ -1,9 +1,9 @@
-from typing import Any
-
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
+from ..runtime.methods.timing import Timing
+from ..runtime.sampling.plan import with_method
 from .inputs import CATEGORY, never_cached
-from .runtime.plan import with_timing
 
 
 class StepTiming(io.ComfyNode):
@@ -30,9 +30,9 @@ class StepTiming(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, always_resample: bool = False, **_: Any) -> str:
+    def fingerprint_inputs(cls, always_resample: bool = False, **_: object) -> str:
         return never_cached() if always_resample else ""
 
     @classmethod
-    def execute(cls, model: Any, always_resample: bool = False) -> io.NodeOutput:
-        return io.NodeOutput(with_timing(model))
+    def execute(cls, model: ModelPatcher, always_resample: bool = False) -> io.NodeOutput:
+        return io.NodeOutput(with_method(model, Timing()))

@@ -1,13 +1,15 @@
 import hashlib
 from typing import Any
 
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..cache_backends.coefficients import POLYNOMIALS
 from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
+from ..runtime.methods import calibrations
+from ..runtime.methods.cache import with_cache
+from ..runtime.methods.teacache import TeaCacheMethod
 from .inputs import CATEGORY, cache_device, window
-from .runtime import calibrations
-from .runtime.plan import with_cache
 
 
 class ApplyTeaCache(io.ComfyNode):
@@ -66,12 +68,12 @@ class ApplyTeaCache(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, calibration: str = calibrations.NONE, **_: Any) -> str:
+    def fingerprint_inputs(cls, calibration: str = calibrations.NONE, **_: object) -> str:
         return hashlib.sha256(calibrations.content(calibration)).hexdigest()
 
     @classmethod
     def execute(
-        cls, model: Any, calibration: str = calibrations.NONE, **settings: Any
+        cls, model: ModelPatcher, calibration: str = calibrations.NONE, **settings: Any
     ) -> io.NodeOutput:
         config = TeaCacheConfig(**settings, calibration=calibrations.read(calibration))
-        return io.NodeOutput(with_cache(model, config))
+        return io.NodeOutput(with_cache(model, TeaCacheMethod(config)))

@@ -1,9 +1,7 @@
-from typing import Any
-
 from comfy_api.latest import io
 
+from ..runtime.reporting.report import as_json, build_report, save_report
 from .inputs import CATEGORY, never_cached
-from .runtime.report import as_json, build_report, save_report
 
 DEFAULT_PREFIX = "slipstream/timing"
 
@@ -33,11 +31,11 @@ class TimingReport(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> str:
+    def fingerprint_inputs(cls, **_: object) -> str:
         return never_cached()  # or ComfyUI would replay an old report as new
 
     @classmethod
-    def execute(cls, after: Any, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
+    def execute(cls, after: object, filename_prefix: str = DEFAULT_PREFIX) -> io.NodeOutput:
         hidden = cls.hidden  # None where ComfyUI is a library
         report = build_report(hidden and hidden.dynprompt, hidden and hidden.unique_id)
         text = as_json(report)

@@ -10,12 +10,17 @@ import torch
 from ...cache_backends.auto.config import AutoCacheConfig
 from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.teacache import TeaCacheConfig
-from ...nodes.runtime import journal
-from ...nodes.runtime.clock import clock_for
-from ...nodes.runtime.plan import with_cache, with_timing
+from ...runtime.methods.auto_cache.method import AutoCacheMethod
+from ...runtime.methods.cache import with_cache
+from ...runtime.methods.cache_dit import CacheDiTMethod
+from ...runtime.methods.teacache import TeaCacheMethod
+from ...runtime.methods.timing import Timing
+from ...runtime.reporting import journal
+from ...runtime.reporting.clock import clock_for
+from ...runtime.reporting.records import RunReport
+from ...runtime.sampling.plan import with_method
+from ..console import markdown_table, say
 from ..demo import architectures
-from ..progress import say
-from ..tables import markdown_table
 from .sampling import job, loaded
 from .stopwatch import Job, speedups
 
@@ -29,19 +34,24 @@ def _variants(model: Any) -> dict[str, Any]:
     # Random weights have no natural threshold, so the limit on skips in a row sets the pattern.
     return {
         "plain": model,
-        "timing": with_timing(model),
-        "TeaCache, never hits": with_cache(model, TeaCacheConfig(rel_l1_thresh=1e-9)),
-        "Cache-DiT, never hits": with_cache(model, CacheDiTConfig(rdt=1e-9, warmup=1)),
-        AUTO_2: with_cache(model, AutoCacheConfig(2)),
-        "TeaCache": with_cache(model, TeaCacheConfig(rel_l1_thresh=10)),
-        "Cache-DiT": with_cache(model, CacheDiTConfig(rdt=0.99, warmup=2)),
+        "timing": with_method(model, Timing()),
+        "TeaCache, never hits": with_cache(
+            model, TeaCacheMethod(TeaCacheConfig(rel_l1_thresh=1e-9))
+        ),
+        "Cache-DiT, never hits": with_cache(
+            model, CacheDiTMethod(CacheDiTConfig(rdt=1e-9, warmup=1))
+        ),
+        AUTO_2: with_cache(model, AutoCacheMethod(AutoCacheConfig(2))),
+        "TeaCache": with_cache(model, TeaCacheMethod(TeaCacheConfig(rel_l1_thresh=10))),
+        "Cache-DiT": with_cache(model, CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=2))),
         "Cache-DiT, TaylorSeer": with_cache(
-            model, CacheDiTConfig(rdt=0.99, warmup=2, calibrator="taylorseer")
+            model, CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=2, calibrator="taylorseer"))
         ),
     }
 
 
-def _row(name: str, speedup: float, run: dict[str, Any]) -> list[str]:
+def _row(name: str, speedup: float, run: RunReport) -> list[str]:
+    assert run["blocks_total"] and run["blocks_run"]
     ratio = run["blocks_total"] / run["blocks_run"]
     if name in MOST_OVERHEAD:
         overhead = 1 / speedup - 1

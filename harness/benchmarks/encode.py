@@ -10,10 +10,9 @@ import psutil
 import torch
 
 from ...nodes.encode_cache import EncodeCache
-from ...nodes.runtime import journal
-from ...nodes.runtime.clock import clock_for
-from ..progress import say
-from ..tables import markdown_table
+from ...runtime.reporting import journal
+from ...runtime.reporting.clock import clock_for
+from ..console import markdown_table, say
 from .encoders import image_vae
 
 MOST_FOR_A_HIT, MOST_FOR_A_MISS = 0.05, 0.03

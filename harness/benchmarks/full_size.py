@@ -13,16 +13,15 @@ from typing import Any
 
 import torch
 
-from ..client import Client, Prompt
+from ..api.client import Client, Prompt
+from ..api.stages import stage_times
+from ..console import markdown_table, say
 from ..demo import architectures
 from ..demo.swap import DEMO_SERVER
 from ..errors import HarnessError
 from ..host import Host
-from ..progress import say
 from ..runner import DEFAULT_TIMEOUT
 from ..server import running_server
-from ..stages import stage_times
-from ..tables import markdown_table
 
 TEXT = {"tokens": 512, "width": 4096, "pooled_width": 768}
 FILE = "random.safetensors"

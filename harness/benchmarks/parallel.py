@@ -3,21 +3,22 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import comfy.sd
 import torch
 
 from ...cache_backends.cache_dit import CacheDiTConfig
-from ...nodes.runtime import journal
-from ...nodes.runtime.clock import clock_for
-from ...nodes.runtime.parallel.layout import choose_devices, has_nccl
-from ...nodes.runtime.parallel.proxy import load_in_workers
-from ...nodes.runtime.plan import with_cache, with_workers
+from ...runtime.methods.cache import with_cache
+from ...runtime.methods.cache_dit import CacheDiTMethod
+from ...runtime.parallel.host.method import ParallelReport
+from ...runtime.parallel.host.proxy import load_in_workers
+from ...runtime.parallel.layout import choose_devices, has_nccl
+from ...runtime.reporting import journal
+from ...runtime.reporting.clock import clock_for
+from ..console import markdown_table, say
 from ..demo import architectures
 from ..errors import HarnessError
-from ..progress import say
-from ..tables import markdown_table
 from .sampling import job
 from .stopwatch import speedups
 
@@ -47,10 +48,9 @@ def run_benchmark(
         alone = comfy.sd.load_diffusion_model(str(path))
         # Two models, because their runs overlap and a model has one run at a time.
         plain, cached = (
-            with_workers(load_in_workers(str(path), {}, devices, "auto", False, 900))
-            for _ in range(2)
+            load_in_workers(str(path), {}, devices, "auto", False, 900) for _ in range(2)
         )
-        cached = with_cache(cached, CacheDiTConfig(rdt=0.99, warmup=1))
+        cached = with_cache(cached, CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=1)))
         rows = []
         for tokens in lengths or LENGTHS:
             say(f"Measuring {tokens} tokens")
@@ -78,7 +78,7 @@ def _rows(alone: Any, models: dict[str, Any], tokens: int, rounds: int) -> list[
         run = journal.current_runs()[-1]
         target = [f"{TARGETS[name]}x", "yes" if measured[name] >= TARGETS[name] else "NO"]
         blocks = f"{run['blocks_run']} of {run['blocks_total']}"
-        share = run["parallel"]["communication_share"]
+        share = cast(ParallelReport, run["parallel"])["communication_share"]
         figures = [str(tokens), name, blocks, f"{measured[name]:.2f}x", f"{share:.0%}"]
         rows.append(figures + (target if tokens >= LONG else ["", ""]))
     return rows

@@ -10,14 +10,13 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
-from ..client import Client, Prompt
+from ..api.client import Client, Prompt
+from ..console import markdown_table, say
 from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models
 from ..errors import HarnessError, WorkflowFailed
 from ..host import PACK_ROOT, Host
-from ..progress import say
 from ..runner import run_prompt
 from ..server import running_server
-from ..tables import markdown_table
 from ..workflow import read_workflow, to_prompt
 
 INTERRUPTED_SHARE = 0.2

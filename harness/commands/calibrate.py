@@ -6,9 +6,10 @@ import re
 from functools import partial
 from typing import Any
 
-from ..calibration import MEASURING, fit
-from ..progress import say, show_progress
+from ..api.progress import show_progress
+from ..console import say
 from ..runner import check_unused, run_prompt, unused_folder
+from ..tune.calibration import MEASURING, fit
 from ..tune.variants import NODES, before_samplers, reseeded, timed, uncached
 from ..workflow import read_workflow
 from .connection import add_workflow_flags, connected, count, prepared

@@ -4,11 +4,12 @@ import argparse
 from functools import partial
 from pathlib import Path
 
+from ..api.progress import show_progress
 from ..compare.comparison import Comparison, Gates
 from ..compare.results import read_result
-from ..edits import CACHE_NODES, bypassed
+from ..console import say
 from ..errors import HarnessError
-from ..progress import say, show_progress
+from ..graphs.edits import CACHE_NODES, bypassed
 from ..runner import check_unused, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
 from .compare import add_gate_flags, gates_of, judge

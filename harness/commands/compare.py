@@ -7,8 +7,7 @@ from pathlib import Path
 from ..compare.comparison import Comparison, Gates
 from ..compare.html import render
 from ..compare.results import read_result
-from ..progress import say
-from ..tables import escaped, markdown_table
+from ..console import escaped, markdown_table, say
 
 
 def number(text: str) -> float:

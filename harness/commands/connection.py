@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...nodes.old_nodes import OLD_NODES
-from ..client import Client, Prompt
+from ...nodes.other_packs.old_nodes import OLD_NODES
+from ..api.client import Client, Prompt
+from ..api.messages import node_label
+from ..console import say
 from ..demo.pretrained import KINDS, REPOSITORY
 from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models, with_pretrained_weights
-from ..edits import overridden
 from ..errors import HarnessError
+from ..graphs.edits import overridden
 from ..host import find_host
-from ..messages import node_label
-from ..progress import say
 from ..runner import DEFAULT_TIMEOUT
 from ..server import ServerOptions, running_server
 from ..workflow import to_prompt

@@ -4,12 +4,12 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from ..console import say
 from ..demo.comparison import REAL_CASES, TINY_CASES, compare_case, table
 from ..demo.picture import side_by_side
 from ..demo.swap import DEMO_SERVER, require_demo_models, with_pretrained_weights
 from ..errors import HarnessError
 from ..host import find_host
-from ..progress import say
 from ..runner import check_unused, unused_folder
 from ..server import running_server
 from .connection import add_host_flags, count

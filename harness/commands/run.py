@@ -5,10 +5,10 @@ import json
 from functools import partial
 from pathlib import Path
 
-from ..edits import CACHE_NODES, bypassed
-from ..progress import show_progress
+from ..api.progress import show_progress
+from ..api.stages import STAGES
+from ..graphs.edits import CACHE_NODES, bypassed
 from ..runner import check_unused, run_prompt, unused_folder, warm_up
-from ..stages import STAGES
 from ..workflow import read_workflow
 from .connection import add_workflow_flags, connected, prepared
 

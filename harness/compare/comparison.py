@@ -7,7 +7,8 @@ from pathlib import Path
 
 import av
 
-from ..fidelity import (
+from ..api.stages import STAGES
+from ..media.fidelity import (
     AUDIO_SUFFIXES,
     SizesDiffer,
     has_sound,
@@ -15,7 +16,6 @@ from ..fidelity import (
     size_of,
     sound_fidelity,
 )
-from ..stages import STAGES
 from .results import Result
 
 ROWS = {"total": "End to end", **STAGES, "steps": "Timed samplers' steps"}

@@ -8,8 +8,8 @@ from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
-from ..fidelity import AUDIO_SUFFIXES
 from ..host import PACK_ROOT
+from ..media.fidelity import AUDIO_SUFFIXES
 from .comparison import Comparison, Pair
 
 HERE, WEB = Path(__file__).parent, PACK_ROOT / "web"

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...nodes.runtime.formats import RUN, TIMING, read_stored
+from ...runtime.reporting.formats import RUN, TIMING, read_stored
+from ..api.messages import node_label
 from ..errors import HarnessError
-from ..fidelity import AUDIO_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
-from ..messages import node_label
+from ..media.fidelity import AUDIO_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
 from ..runner import RESULT_FILE
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..client import Client, Prompt
-from ..edits import CACHE_NODES, bypassed, overridden
-from ..fidelity import psnr, result_frames
+from ..api.client import Client, Prompt
+from ..console import markdown_table
+from ..graphs.edits import CACHE_NODES, bypassed, overridden
 from ..host import PACK_ROOT
+from ..media.fidelity import psnr, result_frames
 from ..runner import run_prompt, work
-from ..tables import markdown_table
 from ..workflow import read_workflow, to_prompt
 from .pretrained import CREDIT, KINDS
 from .swap import on_demo_models

@@ -4,9 +4,9 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
-from ..client import Prompt
-from ..edits import bypassed
+from ..api.client import Prompt
 from ..errors import HarnessError
+from ..graphs.edits import bypassed
 from ..server import ServerOptions
 from .pretrained import pretrained_folder
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..tables import markdown_table
+from ..console import markdown_table
 from .sweep import Score
 from .variants import AUTO, METHODS, MULTISTEP
 

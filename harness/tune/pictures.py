@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ..fidelity import frames_of
+from ..media.fidelity import frames_of
 from .findings import frontier
 from .sweep import Score
 from .variants import AUTO, METHODS

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..client import Client, Prompt
+from ..api.client import Client, Prompt
 from ..compare.comparison import Comparison, Pair
 from ..compare.results import Result, read_result
-from ..edits import feeding
+from ..console import say
 from ..errors import HarnessError, WorkflowFailed
-from ..fidelity import AUDIO_SUFFIXES
-from ..progress import say
+from ..graphs.edits import feeding
+from ..media.fidelity import AUDIO_SUFFIXES
 from ..runner import RESULT_FILE, run_prompt, work
 from .variants import Variant, applied, reseeded, timed, uncached
 

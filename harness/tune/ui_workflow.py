@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from ..client import Prompt
-from ..conversion import BYPASS, Json, converted, graphs_of, link_ends
-from ..edits import is_link
+from ..api.client import Prompt
 from ..errors import HarnessError
+from ..graphs.conversion import BYPASS, Json, converted, graphs_of, link_ends
+from ..graphs.edits import is_link
 from .variants import EVERY_CACHE, Variant, applied, uncached
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..client import Prompt
-from ..edits import CACHE_NODES, bypassed, is_link
+from ..api.client import Prompt
 from ..errors import HarnessError
+from ..graphs.edits import CACHE_NODES, bypassed, is_link
 
 AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
 NODES = {

@@ -9,8 +9,8 @@ import pytest
 from slipstream.harness.cli import run_command
 from slipstream.harness.demo.pretrained import pretrained_folder
 from slipstream.harness.demo.swap import DEMO_SERVER, on_demo_models, with_pretrained_weights
-from slipstream.harness.edits import overridden
 from slipstream.harness.errors import HarnessError
+from slipstream.harness.graphs.edits import overridden
 from slipstream.harness.host import PACK_ROOT
 from slipstream.harness.server import running_server
 from slipstream.harness.workflow import read_workflow, to_prompt

@@ -8,7 +8,7 @@ import pytest
 
 from slipstream.harness.demo.swap import DEMO_SERVER
 from slipstream.harness.errors import HarnessError
-from slipstream.harness.fidelity import psnr, result_frames
+from slipstream.harness.media.fidelity import psnr, result_frames
 from slipstream.harness.runner import run_prompt
 from slipstream.harness.server import running_server
 from support.graphs import ended, report_of

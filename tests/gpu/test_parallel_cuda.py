@@ -6,8 +6,8 @@ import comfy.model_management
 import pytest
 import torch
 
-from slipstream.nodes.runtime.parallel.attention import attention_with_lse
-from slipstream.nodes.runtime.parallel.layout import has_nccl
+from slipstream.runtime.parallel.layout import has_nccl
+from slipstream.runtime.parallel.worker.attention import attention_with_lse
 from support import patches
 from support.models import cache_dit, empty_latent, sample, teacache
 from support.parallel import alone, spread

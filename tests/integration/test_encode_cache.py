@@ -22,8 +22,8 @@ from comfy_extras.nodes_qwen import TextEncodeQwenImageEditPlus
 
 from slipstream.harness.benchmarks.encoders import image_vae, randomise
 from slipstream.nodes.encode_cache import EncodeCache
-from slipstream.nodes.runtime import journal
 from slipstream.nodes.timing_report import build_report
+from slipstream.runtime.reporting import journal
 from support.patches import seeded
 
 A, B, C, D = (seeded(1, 32, 32, 3, seed=seed).sigmoid() for seed in range(4))

@@ -11,8 +11,8 @@ from comfy.patcher_extension import WrappersMP
 from torch.overrides import TorchFunctionMode
 
 from slipstream.harness.benchmarks import sampling
-from slipstream.nodes.runtime.schedule import OFF_SCHEDULE, Schedule
 from slipstream.nodes.timing_report import TimingReport
+from slipstream.runtime.sampling.schedule import OFF_SCHEDULE, Schedule
 from support import patches
 from support.models import DEPTH, sample, shared_model, timed
 

@@ -10,6 +10,9 @@ from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 from diffusers.models import attention_dispatch
 
 from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.runtime.models.families.wan import Wan
+from slipstream.runtime.models.registry import FAMILIES
+from slipstream.runtime.models.shard_plan import PerToken, ShardPlan
 from support import patches
 from support.models import auto_cache, cache_dit, empty_latent, sample, teacache
 from support.parallel import alone, assert_close, spread, workers_of
@@ -223,3 +226,18 @@ def test_diffusers_unexported_signatures(name):
     parameters = list(inspect.signature(getattr(attention_dispatch, name).forward).parameters)
     expected = "ctx query key value attn_mask dropout_p is_causal scale enable_gqa return_lse"
     assert parameters[:13] == [*expected.split(), "forward_op", "backward_op", "_parallel_config"]
+
+
+@pytest.mark.parametrize("attention", [("blocks.*.self_attn",), ()], ids=["right", "wrong"])
+def test_a_new_shard_plan_is_only_data(attention):
+    class Toy(Wan):
+        shard_plan = ShardPlan(
+            "Toy", ("img",), {"blocks.*": {"freqs": PerToken()}}, attention, "head"
+        )
+
+    FAMILIES.insert(0, Toy)
+    try:
+        error = job(cache_dit(spread("wan"))).error(job(cache_dit(alone("wan"))))
+    finally:
+        FAMILIES.remove(Toy)
+    assert (error < 1e-5) == bool(attention)

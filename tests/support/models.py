@@ -10,9 +10,9 @@ from slipstream.harness.benchmarks import sampling
 from slipstream.harness.demo import architectures
 from slipstream.nodes.auto_cache import ApplyAutoCache
 from slipstream.nodes.cache_dit import ApplyCacheDiT
-from slipstream.nodes.runtime import journal
 from slipstream.nodes.step_timing import StepTiming
 from slipstream.nodes.teacache import ApplyTeaCache
+from slipstream.runtime.reporting import journal
 
 DEPTH = 4
 BLOCK_LISTS = (

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from slipstream.nodes.runtime.parallel import wire
-from slipstream.nodes.runtime.parallel.layout import choose_devices, choose_layout
+from slipstream.runtime.parallel import constants
+from slipstream.runtime.parallel.layout import choose_devices, choose_layout
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ def test_bad_device_lists(text, nccl, message):
 
 
 def test_workers_hold_a_bounded_number_of_constants():
-    sent, held, steady = wire.SentConstants(), {}, torch.ones(3, dtype=torch.bfloat16)
+    sent, held, steady = constants.SentConstants(), {}, torch.ones(3, dtype=torch.bfloat16)
     for step in range(200):
         (first, second), changes = sent.swap_out([steady.clone(), torch.tensor(float(step))])
         assert (first in changes) == (step == 0)
         held = {key: value for key, value in (held | changes).items() if value is not None}
         assert torch.equal(held[first], steady)
         assert held[second] == step
-    assert len(held) == wire.MOST_CONSTANTS
+    assert len(held) == constants.MOST_CONSTANTS

@@ -12,8 +12,11 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode
 
 from ....cache_backends.auto.config import AutoCacheConfig
-from ....nodes.runtime import journal
-from ....nodes.runtime.plan import with_cache, with_timing
+from ....runtime.methods.auto_cache.method import AutoCacheMethod
+from ....runtime.methods.cache import with_cache
+from ....runtime.methods.timing import Timing
+from ....runtime.reporting import journal
+from ....runtime.sampling.plan import with_method
 from ...demo.standins.loaders import with_input_copy
 from ..sampling import sample
 from .subjects import subject
@@ -80,7 +83,7 @@ def sampled(setting: Setting, model: ModelPatcher) -> Sampled:
     model = model.clone()
     model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "counted", counted)  # inside EasyCache's
     latent = sample(
-        with_timing(model),
+        with_method(model, Timing()),
         job.latent,
         setting.steps,
         job.conditioning(),
@@ -119,7 +122,7 @@ def measure(setting: Setting, speedups: Sequence[float], easycache: bool = True)
     ]
     cells = []
     for speedup in speedups:
-        ours = sampled(setting, with_cache(model, AutoCacheConfig(speedup)))
+        ours = sampled(setting, with_cache(model, AutoCacheMethod(AutoCacheConfig(speedup))))
         nearest = min(rivals, key=lambda run: abs(run.calls - ours.calls), default=None)
         cells.append(
             Cell(

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import comfy.samplers
 
+from ...console import say
 from ...errors import HarnessError
-from ...progress import say
 from .cells import Cell, Setting, measure
 from .report import LARGEST_LOSS, report
 from .subjects import BUILDERS, subject

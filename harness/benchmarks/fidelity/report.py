@@ -2,7 +2,7 @@
 
 from statistics import mean
 
-from ...tables import markdown_table
+from ...console import markdown_table
 from .cells import HIGHEST_DB, Cell, Score
 from .subjects import HELD_OUT
 

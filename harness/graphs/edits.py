@@ -1,0 +1,102 @@
+"""Changes to a prompt. Each returns a new prompt."""
+
+import copy
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from ...nodes.other_packs.old_nodes import OLD_NODES
+from ..api.client import Prompt
+from ..api.messages import node_label
+from ..errors import HarnessError
+
+_OURS = ("SlipstreamTeaCache", "SlipstreamCacheDiT", "SlipstreamAutoCache")
+CACHE_NODES = (*_OURS, *(name for name, old in OLD_NODES.items() if old.new_id in _OURS))
+
+
+def is_link(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+
+
+def feeding(prompt: Prompt, nodes: Iterable[str]) -> set[str]:
+    """These nodes, and all that they depend on."""
+    pending, found = list(nodes), set()
+    while pending:
+        if (key := pending.pop()) in prompt and key not in found:
+            found.add(key)
+            pending += [
+                value[0] for value in prompt[key].get("inputs", {}).values() if is_link(value)
+            ]
+    return found
+
+
+def overridden(prompt: Prompt, overrides: Iterable[str], object_info: dict[str, Any]) -> Prompt:
+    """Applies each NODE.INPUT=VALUE, where NODE is an id, a title or a class."""
+    prompt = copy.deepcopy(prompt)
+    for override in overrides:
+        target, equals, text = override.partition("=")
+        name, dot, field = target.rpartition(".")
+        if not (equals and dot):
+            raise HarnessError(f"--set {override!r} is not of the form NODE.INPUT=VALUE.")
+        for node_id in _named(prompt, name):
+            node = prompt[node_id]
+            schema = object_info.get(node["class_type"], {}).get("input", {})
+            declared = {**schema.get("required", {}), **schema.get("optional", {})}
+            if field not in declared and field not in node["inputs"]:
+                raise HarnessError(
+                    f"--set: {node_label(node_id, prompt)} has no input {field!r}. "
+                    f"It has: {', '.join(declared or node['inputs'])}."
+                )
+            node["inputs"][field] = _value(text, declared.get(field, [None])[0], override)
+    return prompt
+
+
+def _named(prompt: Prompt, name: str) -> list[str]:
+    if name in prompt:
+        return [name]
+    found = [
+        node_id
+        for node_id, node in prompt.items()
+        if name in (node["class_type"], node.get("_meta", {}).get("title"))
+    ]
+    if not found:
+        known = ", ".join(node_label(node_id, prompt) for node_id in prompt)
+        raise HarnessError(
+            f"--set: no node has the id, title or class {name!r}. There are: {known}."
+        )
+    return found
+
+
+def _value(text: str, kind: Any, override: str) -> Any:
+    if kind == "STRING":
+        return text
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = text
+    # ComfyUI would take 2.7 as 2, and "False" as true.
+    expected = {"INT": (int,), "FLOAT": (int, float), "BOOLEAN": (bool,)}.get(str(kind))
+    if expected and type(value) not in expected:
+        example = {"INT": "a whole number", "FLOAT": "a number", "BOOLEAN": "true or false"}[kind]
+        raise HarnessError(f"--set {override!r}: the value must be {example}.")
+    return value
+
+
+def bypassed(prompt: Prompt, classes: Collection[str]) -> Prompt:
+    """Takes out the MODEL-to-MODEL nodes of these classes, as Bypass does in the page."""
+    gone = {key: node for key, node in prompt.items() if node["class_type"] in classes}
+    prompt = {key: copy.deepcopy(node) for key, node in prompt.items() if key not in gone}
+    for node in prompt.values():
+        for name, value in node["inputs"].items():
+            for _ in gone:
+                if is_link(value) and value[0] in gone:
+                    node["inputs"][name] = value = gone[value[0]]["inputs"].get("model")
+    return prompt
+
+
+def salted(prompt: Prompt, salt: str) -> Prompt:
+    """Makes every node run again: ComfyUI's cache key holds even inputs that a node ignores."""
+    return {
+        key: {**node, "inputs": {**node["inputs"], "slipstream_salt": salt}}
+        for key, node in prompt.items()
+    }

@@ -1,0 +1,1 @@
+"""Reading the pictures, videos and sounds that ComfyUI saves."""

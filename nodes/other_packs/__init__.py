@@ -1,0 +1,1 @@
+"""Running other packs' cache nodes as ours, where those packs are missing."""

@@ -1,0 +1,1 @@
+"""All that touches ComfyUI's sampler and models. docs/architecture.md shows the layers."""

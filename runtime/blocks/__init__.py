@@ -1,0 +1,1 @@
+"""Reaching a model's blocks, in ComfyUI's process or in a worker."""

@@ -1,0 +1,72 @@
+"""Tells ComfyUI's memory planning what a block cache will hold, and chooses where to hold it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import comfy.model_management
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrapperExecutor
+from comfy.samplers import CFGGuider
+
+from ..models.family import Family
+from .remote import remote_of
+
+# Of the memory that sampling leaves. Up to here, streaming the weights that the cache displaces
+# copies less than moving the cache to the CPU and back on every step would.
+LARGEST_SHARE = 0.5
+
+LatentShapes = Sequence[Sequence[int]]  # several where audio is packed with video
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    cache_device: str  # never "auto"
+    cache_bytes: int
+    reserved_bytes: int  # on the sampling device
+
+
+def plan_memory(
+    tensors: int, cache_device: str, family: Family, guider: CFGGuider, shapes: LatentShapes
+) -> MemoryPlan:
+    """For a cache that holds this many tensors of the hidden state's size for each stream."""
+    patcher, model = guider.model_patcher, guider.model_patcher.model
+    dtype = patcher.get_model_object("manual_cast_dtype") or model.get_dtype()
+    remote = remote_of(model)
+    tokens = shapes[0][0] * _tokens(family, guider, shapes)
+    one = tokens * family.width * dtype.itemsize // (len(remote.devices) if remote else 1)
+    held = tensors * one
+    if cache_device == "auto":
+        spare = (
+            comfy.model_management.get_total_memory(patcher.load_device)
+            - comfy.model_management.extra_reserved_memory()
+            - model.memory_required(list(shapes[0]))
+        )
+        cache_device = "default" if held <= LARGEST_SHARE * spare else "cpu"
+    to_work_in = one
+    return MemoryPlan(cache_device, held, to_work_in + (0 if cache_device == "cpu" else held))
+
+
+def reserve(
+    amount: int,
+    executor: WrapperExecutor,
+    patcher: ModelPatcher,
+    noise_shape: Sequence[int],
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """A PREPARE_SAMPLING wrapper. ComfyUI plans by the latent's shape, so the batch grows."""
+    batch, *rest = noise_shape
+    none, one = (patcher.model.memory_required([size, *rest]) for size in (0, 1))
+    grown = [batch + amount / (one - none), *rest] if one > none else noise_shape
+    return executor(patcher, grown, *args, **kwargs)
+
+
+def _tokens(family: Family, guider: CFGGuider, shapes: LatentShapes) -> int:
+    """Of one sample, summed over the conditionings that run."""
+    is_unguided = getattr(guider, "cfg", None) == 1 and not hasattr(guider, "cfg1")
+    return sum(
+        family.token_count(shapes, cond)
+        for name, conds in guider.conds.items()
+        if not (is_unguided and name == "negative")
+        for cond in conds or ()
+    )

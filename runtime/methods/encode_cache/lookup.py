@@ -1,0 +1,127 @@
+"""Answers an encoder's call from the store, and encodes only the items that are not in it."""
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from ....cache_backends.encodings import Entry, Key, Store, fingerprint
+from ...reporting import journal
+from ...reporting.events import PageEvents
+from ...reporting.records import EncodeTally, Note, method_report
+
+RANDOM = "it draws random samples, so it was left uncached"
+TOO_LARGE = "a result is larger than the whole store. Raise max_size_mb"
+
+Encoded = TypeVar("Encoded")
+
+_stores: weakref.WeakValueDictionary[str | None, Store] = weakref.WeakValueDictionary()  # by node
+# ComfyUI drops a node's outputs before it runs the node again, as when a LoRA before it changes.
+_newest: deque[Store] = deque(maxlen=2)
+
+
+def store_for(node: str | None, limit: int) -> Store:
+    store = _stores.setdefault(node, Store())
+    store.resize(limit)
+    if store not in _newest:
+        _newest.append(store)
+    return store
+
+
+def _tidy_stores() -> None:
+    for store in list(_stores.values()):
+        store.tidy()
+
+
+def tidy_after(network: torch.nn.Module) -> None:
+    """Frees its results when ComfyUI lets go of it."""
+    weakref.finalize(network, _tidy_stores).atexit = False
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One of a node's encoders."""
+
+    store: Store
+    node: str | None
+    encoder: str  # the node's input
+
+    def results(
+        self,
+        identity: object,
+        items: Sequence[object],
+        encode: Callable[[list[int]], Sequence[Encoded]],
+        objections: Sequence[str] = (),
+    ) -> list[Encoded]:
+        """One result for each item.
+
+        `encode` gives those at some positions, and may add `objections` to storing them.
+        """
+        started, encoder = time.perf_counter(), fingerprint(identity)
+        keys = [Key(encoder, fingerprint(item)) for item in items]
+        entries = [self.store.get(key) for key in keys]
+        results = {index: entry.copy() for index, entry in enumerate(entries) if entry}
+        missing = [index for index, entry in enumerate(entries) if entry is None]
+        encoding_ms, warning = 0.0, None
+        if missing:
+            fresh, encoding_ms, is_random = _watched(encode, missing)
+            warning = RANDOM if is_random else next(iter(objections), None)
+            for index, result in zip(missing, fresh, strict=True):
+                results[index] = result
+                if is_random or objections:
+                    continue
+                if not self.store.put(keys[index], Entry.of(result, encoding_ms / len(missing))):
+                    warning = TOO_LARGE
+        own_ms = (time.perf_counter() - started) * 1000 - encoding_ms
+        saved_ms = sum(entry.milliseconds for entry in entries if entry) - own_ms
+        self.report(len(items) - len(missing), len(missing), saved_ms, warning)
+        return [results[index] for index in range(len(items))]
+
+    def report(self, hits: int, misses: int, saved_ms: float, warning: str | None) -> None:
+        """Adds one call to this prompt's tally."""
+        if earlier := journal.tally_of(self.node, self.encoder):
+            hits, misses = hits + earlier["hits"], misses + earlier["misses"]
+            saved_ms, warning = saved_ms + earlier["saved_ms"], warning or earlier["cause"]
+        saving = f", saving about {saved_ms / 1000:.2f} s" if hits and saved_ms > 0 else ""
+        text = f"Encode Cache ({self.encoder}): {hits} reused, {misses} encoded{saving}."
+        notes = [Note(f"{warning}.", is_warning=True)] if warning else []
+        tally: EncodeTally = {
+            "node": self.node,
+            "encoder": self.encoder,
+            "hits": hits,
+            "misses": misses,
+            "saved_ms": round(saved_ms, 3),
+            "stored_bytes": self.store.size,
+            "cause": warning,
+            **method_report(text, *notes),
+        }
+        journal.set_tally(tally)
+        journal.log(tally)
+        PageEvents(self.node).send("encode", tally)
+
+
+def _watched(
+    encode: Callable[[list[int]], Sequence[Encoded]], positions: list[int]
+) -> tuple[Sequence[Encoded], float, bool]:
+    """Also how long that took, and whether it drew random numbers."""
+    before, started = _random_states(), time.perf_counter()
+    results = encode(positions)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elapsed_ms = (time.perf_counter() - started) * 1000
+    return results, elapsed_ms, not all(map(torch.equal, before, _random_states()))
+
+
+def _random_states() -> list[torch.Tensor]:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states += torch.cuda.get_rng_state_all()
+    if torch.xpu.is_available():
+        states += torch.xpu.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        states.append(torch.mps.get_rng_state())
+    return states

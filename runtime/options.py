@@ -1,0 +1,17 @@
+"""ComfyUI's nested option dictionaries, and changed copies of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+Options = dict[str, Any]  # model_options, transformer_options, a conditioning, a call's keywords
+Wrapper = Callable[..., object]
+
+
+def with_wrapper(
+    options: Options, kind: str, key: str, wrapper: Wrapper, outermost: bool = False
+) -> Options:
+    """A copy of `transformer_options` with one more wrapper, inside or outside all the others."""
+    wrappers = options.get("wrappers", {})
+    ours, others = {key: [wrapper]}, wrappers.get(kind, {})
+    chain = {**ours, **others} if outermost else {**others, **ours}
+    return {**options, "wrappers": {**wrappers, kind: chain}}

@@ -1,0 +1,50 @@
+"""Tensors that stay the same from call to call, such as conditioning, travel only once."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+MOST_CONSTANTS = 64
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, and without the rest of a storage that it may be a view of."""
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Stands for a tensor that the workers hold already."""
+
+    digest: bytes
+
+
+class SentConstants:
+    """What a group of workers holds. It goes by content: ComfyUI rebuilds its tensors each step."""
+
+    def __init__(self) -> None:
+        self._held: dict[Constant, None] = {}  # least recently used first
+
+    def swap_out(self, tree: object) -> tuple[Any, dict[Constant, torch.Tensor | None]]:
+        """`tree` with constants for tensors, and those that the workers must add or (None) drop."""
+        changes: dict[Constant, torch.Tensor | None] = {}
+        used = set()
+
+        def swap(tensor: torch.Tensor) -> Constant:
+            tensor = compact(tensor)
+            digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode())
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+            constant = Constant(digest.digest())
+            if constant not in self._held:
+                changes[constant] = tensor
+            self._held[constant] = self._held.pop(constant, None)
+            used.add(constant)
+            return constant
+
+        swapped = tree_map_only(torch.Tensor, swap, tree)
+        for stale in set(list(self._held)[:-MOST_CONSTANTS]) - used:
+            changes[stale] = self._held.pop(stale)
+        return swapped, changes

@@ -1,0 +1,1 @@
+"""The plan on a MODEL, and one sampling run. Knows no speed-up by name."""

@@ -1,0 +1,57 @@
+"""What one sampling run has been asked to do."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from comfy.samplers import CFGGuider, Sampler
+
+from ..blocks.remote import remote_of
+from . import core_caches
+from .rehearsal import CannotForecast, Rehearsal, rehearse
+from .schedule import Schedule
+
+
+@dataclass(frozen=True)
+class SamplingJob:
+    guider: CFGGuider
+    sampler: Sampler
+    sigmas: torch.Tensor
+    latent_shape: torch.Size
+    mask: torch.Tensor | None  # the share of each latent value that the sampler may change
+    seed: int | None
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        sigma_max = self.guider.model_patcher.get_model_object("model_sampling").sigma_max
+        schedule = Schedule(self.sampler, self.sigmas, float(sigma_max))
+        if schedule.is_padded:
+            with suppress(CannotForecast):  # then the first evaluation still shows the start
+                first, last = self.rehearsal.schedule.sigmas[[0, -1]]
+                schedule.keep(first, last if last <= first else 0)
+        return schedule
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        """Raises `CannotForecast` for a sampler that cannot be tried without its model."""
+        return rehearse(self.sampler, self.guider, self.sigmas, self.latent_shape)
+
+    @cached_property
+    def core_cache(self) -> str | None:
+        """The name of ComfyUI's own cache, if one is on the model."""
+        return core_caches.name_in(self.guider.model_patcher.model_options)
+
+    @cached_property
+    def file_name(self) -> str:
+        """The model's file, where its loader recorded how to load it again."""
+        patcher = self.guider.model_patcher
+        if remote := remote_of(patcher.model):
+            return Path(remote.path).name
+        _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+        return Path(arguments[0]).name if arguments and isinstance(arguments[0], str) else ""
+
+    @property
+    def cfg(self) -> float | None:
+        return getattr(self.guider, "cfg1", getattr(self.guider, "cfg", None))

@@ -1,0 +1,63 @@
+"""The interface of a speed-up. docs/architecture.md shows how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.samplers import CFGGuider
+
+from ..blocks.memory import LatentShapes, MemoryPlan
+from ..blocks.spans import SpanSource
+from ..options import Options
+from ..reporting.records import MethodReport
+from .job import SamplingJob
+from .timeline import EvaluationRecord, Timeline
+
+# From a latent and model_options to the denoised latent.
+Guide = Callable[[torch.Tensor, Options], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One guided prediction that the sampler asks for."""
+
+    record: EvaluationRecord
+    compute: Guide  # through the methods inside this one, and records the model calls
+    dry_run: Guide  # runs only the guider, which fails if it reaches the model
+
+
+class MethodRun:
+    """A method's state and hooks for one sampling run. As it stands, it changes nothing."""
+
+    spans: SpanSource | None = None  # for a method that skips blocks
+
+    def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
+        """The denoised latent. One that skips the model tells `evaluation.record.decide` why."""
+        return evaluation.compute(x, options)
+
+    def release(self) -> None:
+        """Frees its tensors, however the run ended. A traceback would keep them alive."""
+
+    def report(self, timeline: Timeline, latent: torch.Tensor) -> MethodReport | None:
+        """What it did, after a run that succeeded."""
+        return None
+
+
+class Method(ABC):
+    """A speed-up's settings. ComfyUI keeps them across queues, so they never change."""
+
+    # A MODEL has one method in each slot, and a run's report has each one's under that name.
+    slot: ClassVar[str]
+
+    def check(self, patcher: ModelPatcher) -> None:  # noqa: B027
+        """Raises a ValueError that names the remedy, if it cannot work on this MODEL."""
+
+    def memory_plan(self, guider: CFGGuider, shapes: LatentShapes) -> MemoryPlan | None:
+        """Only for a method that keeps tensors from inside the model."""
+        return None
+
+    @abstractmethod
+    def start(self, job: SamplingJob, memory: MemoryPlan | None) -> MethodRun: ...

@@ -1,0 +1,62 @@
+"""A finished run as plain data: one entry of a timing report's `runs`."""
+
+from typing import cast
+
+import torch
+
+from ..models.registry import find_family, model_name
+from ..reporting import journal
+from ..reporting.records import MethodReport, RunReport
+from .job import SamplingJob
+from .timeline import Timeline
+
+
+def summarise(
+    job: SamplingJob,
+    timeline: Timeline,
+    nodes: dict[str, str | None],
+    reports: dict[str, MethodReport],
+    latent: torch.Tensor,
+) -> RunReport:
+    """`nodes` and `reports` are the methods', by slot."""
+    clock, steps, calls = timeline.clock, timeline.steps(), timeline.calls()
+    model = job.guider.model_patcher.model
+    family = find_family(model)
+    counted = bool(calls) and all(call.blocks_run is not None for call in calls)
+    summary: RunReport = {
+        "prompt_id": journal.executing_prompt(),
+        "sampler_node": journal.executing_node(),
+        "cache_node": nodes.get("cache"),
+        "timing_node": nodes.get("timing"),
+        "model": {
+            "type": model_name(model),
+            "family": family.name if family else None,
+            "file": job.file_name or None,
+        },
+        "device": {"id": str(clock.device), "name": clock.device_name(), "clock": clock.kind},
+        "settings": {
+            "sampler": job.schedule.sampler,
+            "steps": job.schedule.steps,
+            "cfg": job.cfg,
+            "seed": job.seed,
+            "latent_shape": list(latent.shape),
+        },
+        "cache": None,
+        "parallel": None,
+        "unit": timeline.unit,
+        "total_ms": round(timeline.total_ms(), 3),
+        "warmup_ms": _rounded(timeline.warmup_ms()),
+        "estimated_speedup": _rounded(timeline.estimated_speedup()) if "cache" in reports else None,
+        "peak_memory": {"bytes": clock.peak_memory(), "kind": clock.memory_kind},
+        "calls": len(calls),
+        "calls_reused": sum(call.decision.reuse for call in calls),
+        "blocks_run": sum(call.blocks_run or 0 for call in calls) if counted else None,
+        "blocks_total": sum(call.blocks_total or 0 for call in calls) if counted else None,
+        "denoise_step_ms": [step["ms"] for step in steps],
+        "steps": steps,
+    }
+    return cast(RunReport, {**summary, **reports})
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 3)

@@ -1,0 +1,38 @@
+"""The limits in docs/architecture.md that import-linter does not hold."""
+
+import re
+from collections import Counter
+
+from slipstream.harness.host import PACK_ROOT
+
+PACK = ("nodes", "runtime", "cache_backends")
+
+
+def modules(*folders):
+    found = (path for folder in folders for path in (PACK_ROOT / folder).rglob("*.py"))
+    return [path for path in found if path.name != "__init__.py"]
+
+
+def test_no_folder_has_more_than_twelve_modules():
+    counts = Counter(path.parent for path in modules(*PACK, "harness", "tests"))
+    assert {folder: count for folder, count in counts.items() if count > 12} == {}
+
+
+def test_the_pack_has_under_25_any_in_1000_lines():
+    text = "".join(path.read_text(encoding="utf-8") for path in modules(*PACK))
+    assert len(re.findall(r"\bAny\b", text)) < 0.025 * text.count("\n")
+
+
+def test_the_diagram_has_every_folder():
+    page = (PACK_ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    drawn = set(re.findall(r'\["(\w+)/', page.split("```")[1]))
+    runtime = {path.parent.name for path in PACK_ROOT.glob("runtime/*/__init__.py")}
+    assert drawn == {*PACK, "harness", *runtime}
+
+
+def test_every_package_is_installed():
+    listed = re.findall(r'"slipstream\.([\w.]+)",', (PACK_ROOT / "pyproject.toml").read_text())
+    found = {
+        ".".join(path.parent.relative_to(PACK_ROOT).parts) for path in modules(*PACK, "harness")
+    }
+    assert found <= set(listed)
