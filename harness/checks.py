@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .host import DEFAULT_VERSION, PACK_ROOT, PINNED
+from .host import DEFAULT_VERSION, PACK_ROOT, PINNED, pinned_copy
 from .links import link_folder
 
 # Without --thorough: what meets ComfyUI's own code, in one precision.
@@ -44,6 +44,8 @@ def _mypy() -> bool:
     # The checkout's name may not be a module's, and mypy then misses errors across packages.
     with tempfile.TemporaryDirectory() as scratch:
         link_folder(PACK_ROOT, Path(scratch, "slipstream"))
+        for package in ("comfy", "comfy_execution"):
+            link_folder(pinned_copy() / package, Path(scratch, package))
         config = str(PACK_ROOT / "pyproject.toml")
         return _module("mypy", "--config-file", config, "-p", "slipstream", cwd=Path(scratch))
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import comfy.model_management
+import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor
 from comfy.samplers import CFGGuider
@@ -30,7 +32,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """For a cache that holds this many tensors of the hidden state's size for each stream."""
     patcher, model = guider.model_patcher, guider.model_patcher.model
-    dtype = patcher.get_model_object("manual_cast_dtype") or model.get_dtype()
+    dtype = cast(torch.dtype, patcher.get_model_object("manual_cast_dtype") or model.get_dtype())
     remote = remote_of(model)
     tokens = shapes[0][0] * _tokens(family, guider, shapes)
     one = tokens * family.width * dtype.itemsize // (len(remote.devices) if remote else 1)

@@ -29,7 +29,7 @@ class CacheDiTSpans(BlockCacheSpans):
         library()
 
     def set_schedule(self, job: SamplingJob) -> None:
-        sampling = job.guider.model_patcher.get_model_object("model_sampling")
+        sampling = job.model_sampling
         self._forced = forced_steps(self._config, job.schedule.sigmas, sampling.percent_to_sigma)
 
     def new_span(self, position: CallPosition, family: Family) -> Span:

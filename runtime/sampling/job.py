@@ -4,9 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
-from comfy.samplers import CFGGuider, Sampler
+from comfy.samplers import KSAMPLER, CFGGuider
 
 from ..blocks.remote import remote_of
 from . import core_caches
@@ -17,16 +18,20 @@ from .schedule import Schedule
 @dataclass(frozen=True)
 class SamplingJob:
     guider: CFGGuider
-    sampler: Sampler
+    sampler: KSAMPLER  # or another pack's class with its `sample`
     sigmas: torch.Tensor
     latent_shape: torch.Size
     mask: torch.Tensor | None  # the share of each latent value that the sampler may change
     seed: int | None
 
+    @property
+    def model_sampling(self) -> Any:
+        """The model's noise schedule. ComfyUI composes its class as it runs."""
+        return self.guider.model_patcher.get_model_object("model_sampling")
+
     @cached_property
     def schedule(self) -> Schedule:
-        sigma_max = self.guider.model_patcher.get_model_object("model_sampling").sigma_max
-        schedule = Schedule(self.sampler, self.sigmas, float(sigma_max))
+        schedule = Schedule(self.sampler, self.sigmas, float(self.model_sampling.sigma_max))
         if schedule.is_padded:
             with suppress(CannotForecast):  # then the first evaluation still shows the start
                 first, last = self.rehearsal.schedule.sigmas[[0, -1]]

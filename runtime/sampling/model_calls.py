@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from comfy.model_base import BaseModel
@@ -64,7 +65,7 @@ class ModelCalls:
             rest = _on_network(network, executor)
             return rest(x, sigma, c_concat, c_crossattn, control, options, *args, **kwargs)
 
-        model, options = executor.class_obj, transformer_options or {}
+        model, options = cast(BaseModel, executor.class_obj), transformer_options or {}
         if DRY_RUN in options:
             raise RuntimeError("This guider calls the model itself, so it has no dry run.")
         with self._lock:
@@ -115,9 +116,10 @@ class ModelCalls:
 
 def _on_network(network: Module, executor: WrapperExecutor) -> WrapperExecutor:
     """The rest of an APPLY_MODEL chain, on its model or on a twin of it that holds `network`."""
-    if network is executor.class_obj.diffusion_model:
+    model = cast(BaseModel, executor.class_obj)
+    if network is model.diffusion_model:
         return executor
     redirected = copy.copy(executor)
-    redirected.class_obj = twin(executor.class_obj, {"diffusion_model": network})
+    redirected.class_obj = twin(model, {"diffusion_model": network})
     redirected.original = getattr(redirected.class_obj, executor.original.__name__)
     return redirected

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import comfy.cli_args
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
-from comfy.samplers import CFGGuider
+from comfy.samplers import KSAMPLER, CFGGuider
 
 from ..blocks.memory import reserve
 from ..options import Options, with_wrapper
@@ -57,7 +57,8 @@ def _reserve_memory(
     plan: Plan, executor: WrapperExecutor, noise: torch.Tensor, *args: object, **kwargs: Any
 ) -> torch.Tensor:
     """Before ComfyUI loads the model."""
-    guider, shapes = executor.class_obj, kwargs.get("latent_shapes") or [noise.shape]
+    guider = cast(CFGGuider, executor.class_obj)
+    shapes = kwargs.get("latent_shapes") or [noise.shape]
     planned = {
         slot: memory
         for slot, method in plan.methods.items()
@@ -109,9 +110,8 @@ def _sample(
 
     if len(sigmas) < 2:
         return sample(extra_args, callback)
-    job = SamplingJob(
-        guider, executor.class_obj, sigmas, noise.shape, denoise_mask, extra_args.get("seed")
-    )
+    sampler = cast(KSAMPLER, executor.class_obj)
+    job = SamplingJob(guider, sampler, sigmas, noise.shape, denoise_mask, extra_args.get("seed"))
     guider_options = guider.model_options
     memory = guider_options.get(MEMORY_PLANS, {})
     methods = {slot: method.start(job, memory.get(slot)) for slot, method in plan.methods.items()}

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from comfy.samplers import CFGGuider, Sampler
+from comfy.samplers import KSAMPLER, CFGGuider
 
 from ...cache_backends.auto.policy import EvaluationSchedule
 from ..options import Options
@@ -81,7 +81,7 @@ def after_hooks(
 
 
 def rehearse(
-    sampler: Sampler, guider: CFGGuider, sigmas: torch.Tensor, latent_shape: torch.Size
+    sampler: KSAMPLER, guider: CFGGuider, sigmas: torch.Tensor, latent_shape: torch.Size
 ) -> Rehearsal:
     most = min(MOST_EVALUATIONS, MOST_EVALUATIONS_A_STEP * len(sigmas))
     # Samplers may count on the channels and the number of axes.
@@ -135,7 +135,7 @@ def _is_noise(drift: np.ndarray) -> bool:
 
 
 def _sample(
-    sampler: Sampler, model: _StandInGuider, sigmas: torch.Tensor, zero: torch.Tensor
+    sampler: KSAMPLER, model: _StandInGuider, sigmas: torch.Tensor, zero: torch.Tensor
 ) -> torch.Tensor:
     sampler = copy.copy(sampler)
     # A noise source has the real latent's shape, and it and the containers may keep state.

@@ -5,7 +5,7 @@ find every shape that they look for. The server is never a rank: a mismatched co
 """
 
 import inspect
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import comfy.model_management
 import torch
@@ -60,7 +60,7 @@ class ParallelPatcher(ModelPatcher):
         super().cleanup(*args, **kwargs)
         self.model.remote.end_run()
 
-    def register_all_hook_patches(self, *args: object, **kwargs: object) -> object:
+    def register_all_hook_patches(self, *args: Any, **kwargs: Any) -> object:
         registered = super().register_all_hook_patches(*args, **kwargs)
         try:
             refusals.check_patcher(self, self.model.remote.family)
@@ -94,7 +94,7 @@ def load_in_workers(
     remote.whole = choose_layout(layout, len(devices), heads)
     remote.split = choose_layout(layout, len(devices), heads, lanes) if cfg_parallel else None
     remote.latent_channels = model.latent_format.latent_channels
-    model.remote = remote
+    vars(model)["remote"] = remote
     _send_forward_to(remote)
 
     default = comfy.model_management.get_torch_device()
