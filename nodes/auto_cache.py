@@ -2,6 +2,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
 from ..cache_backends.auto.config import AutoCacheConfig
+from ..runtime.methods.auto_cache import profile_files
 from ..runtime.methods.auto_cache.method import AutoCacheMethod
 from ..runtime.methods.cache import with_cache
 from .inputs import CATEGORY
@@ -26,12 +27,26 @@ class ApplyAutoCache(io.ComfyNode):
                     step=0.1,
                     tooltip="2 runs the model half as often. 1 turns the cache off.",
                 ),
+                io.String.Input(
+                    "profile",
+                    default="",
+                    optional=True,
+                    tooltip="The name that you gave Learn Auto Cache Profile. A profile is more "
+                    "faithful at the same speedup, and works at 4 to 8 steps. Empty is none.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The model, with the cache on.")],
         )
 
     @classmethod
+    def fingerprint_inputs(cls, profile: str | None = "", **_: object) -> str:
+        return profile_files.fingerprint(profile)
+
+    @classmethod
     def execute(
-        cls, model: ModelPatcher, speedup: float = AutoCacheConfig.speedup
+        cls, model: ModelPatcher, speedup: float = AutoCacheConfig.speedup, profile: str = ""
     ) -> io.NodeOutput:
-        return io.NodeOutput(with_cache(model, AutoCacheMethod(AutoCacheConfig(speedup))))
+        name = profile_files.clean_name(profile) if profile.strip() else ""
+        learned = profile_files.read(name) if name else None
+        method = AutoCacheMethod(AutoCacheConfig(speedup, name), learned)
+        return io.NodeOutput(with_cache(model, method))

@@ -3,6 +3,7 @@ from comfy_api.latest import ComfyExtension, io
 from .auto_cache import ApplyAutoCache
 from .cache_dit import ApplyCacheDiT
 from .encode_cache import EncodeCache
+from .learn_profile import LearnProfile
 from .other_packs.replacements import register_replacements
 from .sequence_parallel_loader import SequenceParallelLoader
 from .step_timing import StepTiming
@@ -23,4 +24,5 @@ class SlipstreamExtension(ComfyExtension):
             SequenceParallelLoader,
             ApplyAutoCache,
             EncodeCache,
+            LearnProfile,
         ]

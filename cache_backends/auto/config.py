@@ -7,6 +7,7 @@ class AutoCacheConfig:
     name: ClassVar[str] = "Auto Cache"
 
     speedup: float = 2.0
+    profile: str = ""  # its name
 
     def __post_init__(self) -> None:
         if not self.speedup >= 1:

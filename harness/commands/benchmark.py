@@ -18,6 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=("flux", "wan-1.3b", "wan-14b"),
         help="measure the caches on a model of this size instead, through a server on a GPU",
     )
+    instead("--transfer", action="store_true", help="measure a profile on other jobs instead")
     instead("--soak", action="store_true", help="queue 200 mixed prompts on one server instead")
     add("--tokens", type=count, action="append", help="with --devices: only this length")
     add(
@@ -44,6 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--sampler", action="append")
     add("--steps", type=count, action="append")
     add("--speedup", type=float, action="append")
+    add("--learn", action="store_true", help="learn a profile for each, and compare the policies")
     add("--settings", type=count, default=18, help="to draw for a model (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the draw and of the noise (default: %(default)s)")
 
@@ -62,11 +64,18 @@ def execute(flags: argparse.Namespace) -> int:
         host = find_host(flags.comfyui)
         full_size.run_benchmark(host, flags.full_size, flags.rounds, flags.comfy_arg)
         return 0
+    if flags.transfer:
+        from ..benchmarks.fidelity import transfer
+
+        transfer.run_benchmark(flags.seed)
+        return 0
     if flags.fidelity:
         from ..benchmarks.fidelity import grid
 
         axes = grid.Axes.chosen(flags.model, flags.scheduler, flags.sampler, flags.steps)
-        return int(not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed))
+        return int(
+            not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed, flags.learn)
+        )
     from ..benchmarks import caches, encode, parallel
 
     if flags.encode:

@@ -1,22 +1,29 @@
 """TeaCache polynomials that users have fitted with `slipstream calibrate`."""
 
-import os
 from pathlib import Path
 
 import folder_paths
 
 from ...cache_backends.coefficients import Polynomial, Signal
-from ..reporting.formats import CALIBRATION, read_stored
+from ..reporting.formats import CALIBRATION, PROFILE, read_stored
+from .folder import FOLDER, folders
 
-FOLDER, NONE = "slipstream", "none"
+NONE = "none"
 
 
 def available() -> list[str]:
-    folder_paths.add_model_folder_path(FOLDER, os.path.join(folder_paths.models_dir, FOLDER))
-    return [
-        NONE,
-        *(name for name in folder_paths.get_filename_list(FOLDER) if name.endswith(".json")),
-    ]
+    folders()
+    names = (name for name in folder_paths.get_filename_list(FOLDER) if name.endswith(".json"))
+    return [NONE, *(name for name in names if not _is_profile(name))]
+
+
+def _is_profile(name: str) -> bool:
+    try:
+        return (
+            PROFILE.encode() in Path(folder_paths.get_full_path_or_raise(FOLDER, name)).read_bytes()
+        )
+    except OSError:  # choosing it says what is wrong
+        return False
 
 
 def content(name: str) -> bytes:

@@ -6,12 +6,22 @@ Only the fields that we read back are listed, since a version may gain others.
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from ...cache_backends.coefficients import Signal
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
-NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1}
+PROFILE = "slipstream.profile"
+NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 1}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -88,7 +98,62 @@ class Calibration(Header):
     range: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
 
-FORMS: dict[str, type[Header]] = {RUN: RunResult, TIMING: TimingReport, CALIBRATION: Calibration}
+Statistic = Annotated[FiniteFloat, Field(gt=-1e30, lt=1e30)]  # so that its square is finite too
+
+
+class ProfileConditions(Strict):
+    model: str
+    parameters: NonNegativeInt
+    file: str
+    sampler: str
+    times: Annotated[list[Statistic], Field(min_length=1)]
+    end_time: Statistic
+    restarts: list[NonNegativeInt]
+    cfg: Statistic | None
+    guidance: Statistic | None
+    bands: PositiveInt
+    parts: PositiveInt
+
+
+class ProfileTrial(Strict):
+    evaluations: PositiveInt
+    pictures: PositiveInt
+    psnr: Statistic | None
+
+
+class ProfileEntry(Strict):
+    conditions: ProfileConditions
+    pictures: PositiveInt
+    changes: list[NonNegativeInt]
+    runs: list[str]
+    trials: list[ProfileTrial]
+    values: list[PositiveInt]
+    roots: list[list[Statistic]]
+    deviations: list[Statistic]
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> "ProfileEntry":
+        bands, velocities = (
+            self.conditions.bands,
+            self.conditions.parts * len(self.conditions.times),
+        )
+        triangle = (velocities + 1) * (velocities + 2) // 2
+        sizes = (len(self.values), len(self.roots), set(map(len, self.roots)), len(self.deviations))
+        if sizes != (bands, bands, {triangle}, 3 * bands * velocities):
+            raise ValueError("its lists are not as long as its conditions say")
+        return self
+
+
+class Profile(Header):
+    entries: list[ProfileEntry]
+
+
+FORMS: dict[str, type[Header]] = {
+    RUN: RunResult,
+    TIMING: TimingReport,
+    CALIBRATION: Calibration,
+    PROFILE: Profile,
+}
 
 
 def read_stored(content: bytes, *formats: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from comfy.samplers import KSAMPLER, CFGGuider
 
+from ..blocks.memory import LatentShapes
 from ..blocks.remote import remote_of
 from . import core_caches
 from .rehearsal import CannotForecast, Rehearsal, rehearse
@@ -23,6 +24,8 @@ class SamplingJob:
     latent_shape: torch.Size
     mask: torch.Tensor | None  # the share of each latent value that the sampler may change
     seed: int | None
+    packed_shapes: LatentShapes  # those of the video and the audio, or only the latent's own
+    turned_off: frozenset[str]  # slots whose method another one keeps from running
 
     @property
     def model_sampling(self) -> Any:

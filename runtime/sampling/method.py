@@ -18,6 +18,8 @@ from .timeline import EvaluationRecord, Timeline
 
 # From a latent and model_options to the denoised latent.
 Guide = Callable[[torch.Tensor, Options], torch.Tensor]
+# Samples the same job once more, unseen, with only these methods.
+SampleAgain = Callable[[list["MethodRun"]], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class MethodRun:
         """The denoised latent. One that skips the model tells `evaluation.record.decide` why."""
         return evaluation.compute(x, options)
 
+    def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
+        """While the model is still loaded. Its time is not the run's."""
+
     def release(self) -> None:
         """Frees its tensors, however the run ended. A traceback would keep them alive."""
 
@@ -51,6 +56,7 @@ class Method(ABC):
 
     # A MODEL has one method in each slot, and a run's report has each one's under that name.
     slot: ClassVar[str]
+    turns_off: ClassVar[tuple[str, ...]] = ()  # other slots, whichever node comes first
 
     def check(self, patcher: ModelPatcher) -> None:  # noqa: B027
         """Raises a ValueError that names the remedy, if it cannot work on this MODEL."""

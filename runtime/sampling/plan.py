@@ -17,17 +17,23 @@ from ..options import Options, with_wrapper
 from ..reporting import journal
 from ..reporting.events import PageEvents
 from .job import SamplingJob
-from .method import Method
+from .method import Method, MethodRun
+from .rehearsal import separate_copy
 from .run import Run
 from .summary import summarise
 
-KEY, MEMORY_PLANS = "slipstream", "slipstream_memory_plans"
+KEY, MEMORY_PLANS, SHAPES = "slipstream", "slipstream_memory_plans", "slipstream_shapes"
 
 
 @dataclass(frozen=True)
 class Plan:
     methods: dict[str, Method]  # by slot. The first is outermost around an evaluation
     nodes: dict[str, str | None]  # by slot, the id of the node that added the method
+
+    @property
+    def active(self) -> dict[str, Method]:
+        off = {slot for method in self.methods.values() for slot in method.turns_off}
+        return {slot: method for slot, method in self.methods.items() if slot not in off}
 
 
 def plan_of(patcher: ModelPatcher) -> Plan:
@@ -61,13 +67,13 @@ def _reserve_memory(
     shapes = kwargs.get("latent_shapes") or [noise.shape]
     planned = {
         slot: memory
-        for slot, method in plan.methods.items()
+        for slot, method in plan.active.items()
         if (memory := method.memory_plan(guider, shapes))
     }
+    options = guider.model_options  # this run's own copy
+    options[MEMORY_PLANS], options[SHAPES] = planned, shapes
     if not planned:
         return executor(noise, *args, **kwargs)
-    options = guider.model_options  # this run's own copy
-    options[MEMORY_PLANS] = planned
     wrapper = partial(reserve, sum(memory.reserved_bytes for memory in planned.values()))
     # Innermost, after any wrapper that changes the shape.
     options["transformer_options"] = with_wrapper(
@@ -104,29 +110,46 @@ def _sample(
     *args: object,
     **kwargs: object,
 ) -> torch.Tensor:
-    def sample(extra_args: Options, callback: Callable[..., object] | None) -> torch.Tensor:
-        inputs = (noise, latent_image, denoise_mask)
-        return executor(guider, sigmas, extra_args, callback, *inputs, *args, **kwargs)
-
+    inputs = (noise, latent_image, denoise_mask)
     if len(sigmas) < 2:
-        return sample(extra_args, callback)
+        return executor(guider, sigmas, extra_args, callback, *inputs, *args, **kwargs)
     sampler = cast(KSAMPLER, executor.class_obj)
-    job = SamplingJob(guider, sampler, sigmas, noise.shape, denoise_mask, extra_args.get("seed"))
-    guider_options = guider.model_options
-    memory = guider_options.get(MEMORY_PLANS, {})
-    methods = {slot: method.start(job, memory.get(slot)) for slot, method in plan.methods.items()}
+    job = SamplingJob(
+        guider=guider,
+        sampler=sampler,
+        sigmas=sigmas.clone(),  # uni_pc changes them in place
+        latent_shape=noise.shape,
+        mask=denoise_mask,
+        seed=extra_args.get("seed"),
+        packed_shapes=guider.model_options.get(SHAPES) or [noise.shape],
+        turned_off=frozenset(plan.methods.keys() - plan.active.keys()),
+    )
+    unused_sampler = separate_copy(sampler)
+
+    def sample_again(methods: list[MethodRun]) -> torch.Tensor:
+        unseen = Run(job, methods, None)
+        with (
+            _leading_to(unseen, guider, extra_args) as arguments,
+            torch.random.fork_rng(devices=[]),
+        ):
+            return separate_copy(unused_sampler).sample(
+                guider, job.sigmas.clone(), arguments, partial(unseen.callback, None), *inputs, True
+            )
+
+    memory = guider.model_options.get(MEMORY_PLANS, {})
+    methods = {slot: method.start(job, memory.get(slot)) for slot, method in plan.active.items()}
     events = PageEvents(*plan.nodes.values())
     run = Run(job, list(methods.values()), events)
-    guider.model_options = run.added_to(guider_options)
     try:
-        sampler_options = run.added_to(extra_args["model_options"])
-        latent = sample(
-            {**extra_args, "model_options": sampler_options}, partial(run.callback, callback)
-        )
-        run.timeline.finish()
+        with _leading_to(run, guider, extra_args) as arguments:
+            callback = partial(run.callback, callback)
+            latent = executor(guider, sigmas, arguments, callback, *inputs, *args, **kwargs)
+            run.timeline.finish()
+        for method in methods.values():
+            method.after_sampling(latent, sample_again)
     finally:
-        guider.model_options = guider_options
-        run.release()
+        for method in methods.values():
+            method.release()
     reports = {
         slot: report
         for slot, method in methods.items()
@@ -138,3 +161,15 @@ def _sample(
         journal.log(reports[slot])
     events.send("run", summary)
     return latent
+
+
+@contextmanager
+def _leading_to(run: Run, guider: CFGGuider, extra_args: Options) -> Iterator[Options]:
+    """The sampler's arguments for this run. Meanwhile the guider's own options lead to it too."""
+    guider_options = guider.model_options
+    guider.model_options = run.added_to(guider_options)
+    try:
+        yield {**extra_args, "model_options": run.added_to(extra_args["model_options"])}
+    finally:
+        guider.model_options = guider_options
+        run.release()

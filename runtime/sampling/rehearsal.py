@@ -134,16 +134,21 @@ def _is_noise(drift: np.ndarray) -> bool:
     return bool(rank > min(len(drift) / 2, MOST_HISTORY))
 
 
-def _sample(
-    sampler: KSAMPLER, model: _StandInGuider, sigmas: torch.Tensor, zero: torch.Tensor
-) -> torch.Tensor:
+def separate_copy(sampler: KSAMPLER) -> KSAMPLER:
+    """One whose run leaves no trace. A noise source and the containers may keep state."""
     sampler = copy.copy(sampler)
-    # A noise source has the real latent's shape, and it and the containers may keep state.
     sampler.extra_options = {
         key: copy.copy(value) if isinstance(value, dict | list) else value
         for key, value in getattr(sampler, "extra_options", {}).items()
-        if key != "noise_sampler"
+        if key != "noise_sampler"  # which also has the real latent's shape
     }
+    return sampler
+
+
+def _sample(
+    sampler: KSAMPLER, model: _StandInGuider, sigmas: torch.Tensor, zero: torch.Tensor
+) -> torch.Tensor:
+    sampler = separate_copy(sampler)
     sigmas = sigmas.cpu().clone()
     arguments = {"model_options": {"transformer_options": {"sample_sigmas": sigmas}}, "seed": 0}
     try:

@@ -21,7 +21,9 @@ KEY = "slipstream"
 
 
 class Run:
-    def __init__(self, job: SamplingJob, methods: list[MethodRun], events: PageEvents) -> None:
+    def __init__(
+        self, job: SamplingJob, methods: list[MethodRun], events: PageEvents | None
+    ) -> None:
         self._job, self._methods, self._events = job, methods, events
         self.timeline = Timeline(job.schedule, clock_for(job.guider.model_patcher.load_device))
         spans = [method.spans for method in methods if method.spans]
@@ -45,7 +47,7 @@ class Run:
         self, inner: Callable[..., object] | None, *args: object, **kwargs: object
     ) -> object:
         self.timeline.called_back()
-        if steps := self.timeline.steps_since(self._steps_sent):
+        if self._events and (steps := self.timeline.steps_since(self._steps_sent)):
             self._steps_sent = steps[-1]["index"] + 1
             schedule = self._job.schedule
             unit = "step" if schedule.calls_back_each_step else "evaluation"
@@ -55,8 +57,6 @@ class Run:
 
     def release(self) -> None:
         self._model_calls.release()
-        for method in self._methods:
-            method.release()
 
     def _evaluate(
         self,

@@ -47,7 +47,7 @@ def summarise(
         "total_ms": round(timeline.total_ms(), 3),
         "warmup_ms": _rounded(timeline.warmup_ms()),
         "estimated_speedup": _rounded(timeline.estimated_speedup()) if "cache" in reports else None,
-        "peak_memory": {"bytes": clock.peak_memory(), "kind": clock.memory_kind},
+        "peak_memory": {"bytes": timeline.peak_memory, "kind": clock.memory_kind},
         "calls": len(calls),
         "calls_reused": sum(call.decision.reuse for call in calls),
         "blocks_run": sum(call.blocks_run or 0 for call in calls) if counted else None,

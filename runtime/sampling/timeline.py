@@ -31,7 +31,7 @@ class Timeline:
         self.schedule = schedule
         self.clock = clock
         self.evaluations: list[EvaluationRecord] = []
-        self.callbacks = 0
+        self.callbacks = self.peak_memory = 0
         self._step_starts: list[int] = []
         self._start = clock.mark()
         self._end: object = None
@@ -50,6 +50,7 @@ class Timeline:
         self._end = self.clock.mark()
         self.clock.wait()
         self.clock.note_memory()
+        self.peak_memory = self.clock.peak_memory()
 
     def calls(self) -> list[CallRecord]:
         return [call for evaluation in self.evaluations for call in evaluation.calls]

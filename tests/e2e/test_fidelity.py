@@ -9,9 +9,9 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode
 
-from slipstream.harness.benchmarks.fidelity.cells import Setting, measure, sampled
+from slipstream.harness.benchmarks.fidelity.cells import measure, sampled
 from slipstream.harness.benchmarks.fidelity.grid import Axes
-from slipstream.harness.benchmarks.fidelity.subjects import HELD_OUT, subject
+from slipstream.harness.benchmarks.fidelity.subjects import HELD_OUT, Setting, subject
 from slipstream.harness.cli import run_command
 from slipstream.harness.demo.standins import words
 from slipstream.harness.demo.standins.loaders import with_input_copy

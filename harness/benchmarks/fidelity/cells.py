@@ -12,6 +12,7 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode
 
 from ....cache_backends.auto.config import AutoCacheConfig
+from ....nodes.auto_cache import ApplyAutoCache
 from ....runtime.methods.auto_cache.method import AutoCacheMethod
 from ....runtime.methods.cache import with_cache
 from ....runtime.methods.timing import Timing
@@ -19,32 +20,20 @@ from ....runtime.reporting import journal
 from ....runtime.sampling.plan import with_method
 from ...demo.standins.loaders import with_input_copy
 from ..sampling import sample
-from .subjects import subject
+from .profiles import learned_profile
+from .subjects import Setting, subject
 
 HIGHEST_DB = 60.0  # about what rounding to 8 bits costs, so that no mean rests on equal pictures
 EASYCACHE_THRESHOLDS = (0.2, 0.6, 2.0)
 
 
 @dataclass(frozen=True)
-class Setting:
-    model: str
-    scheduler: str
-    sampler: str
-    steps: int
-    seed: int
-
-    @property
-    def sampling(self) -> str:
-        return f"{self.sampler}, {self.scheduler}, {self.steps} steps"
-
-    def __str__(self) -> str:
-        return f"{self.model}, {self.sampling}"
-
-
-@dataclass(frozen=True)
 class Score:
     psnr: float
     work_ratio: float  # the plain run's model calls, over these
+
+    def __str__(self) -> str:
+        return f"{self.psnr:.1f} ({self.work_ratio:.2f}x)"
 
 
 @dataclass(frozen=True)
@@ -55,10 +44,17 @@ class Cell:
     auto_cache: Score
     fewer_steps: Score
     easycache: Score | None
+    profile: Score | None = None
+    fewer_steps_as_profile: Score | None = None  # a profile may do less work than the default
 
     @property
     def margin(self) -> float:
         return self.auto_cache.psnr - self.fewer_steps.psnr
+
+    @property
+    def profile_margin(self) -> float:
+        """Over the default policy."""
+        return self.profile.psnr - self.auto_cache.psnr if self.profile else 0.0
 
 
 @dataclass(frozen=True)
@@ -105,7 +101,7 @@ def fewer_steps(setting: Setting, plain: Sampled, calls: int) -> Score:
     def run(steps: int) -> Sampled:
         return sampled(replace(setting, steps=steps), subject(setting.model).model)
 
-    steps = max(3, setting.steps * calls // plain.calls)
+    steps = max(2, setting.steps * calls // plain.calls)
     while run(steps).calls < calls:
         steps += 1
     flanking = [run(steps)] if run(steps).calls == calls else [run(steps - 1), run(steps)]
@@ -113,7 +109,9 @@ def fewer_steps(setting: Setting, plain: Sampled, calls: int) -> Score:
     return Score(float(psnr), plain.calls / calls)
 
 
-def measure(setting: Setting, speedups: Sequence[float], easycache: bool = True) -> list[Cell]:
+def measure(
+    setting: Setting, speedups: Sequence[float], easycache: bool = True, learn: bool = False
+) -> list[Cell]:
     model = subject(setting.model).model
     plain = sampled(setting, model)
     rivals = [
@@ -134,4 +132,16 @@ def measure(setting: Setting, speedups: Sequence[float], easycache: bool = True)
                 nearest.against(plain) if nearest else None,
             )
         )
-    return cells
+    return _with_profile(setting, plain, cells) if learn and not cells[0].adds_noise else cells
+
+
+def _with_profile(setting: Setting, plain: Sampled, cells: list[Cell]) -> list[Cell]:
+    job, scored = subject(setting.model), []
+    with learned_profile(setting, job) as name:
+        for cell in cells:
+            ours = sampled(setting, ApplyAutoCache.execute(job.model, cell.speedup, name)[0])
+            score, fewer = ours.against(plain), cell.fewer_steps
+            if score.work_ratio != fewer.work_ratio:
+                fewer = fewer_steps(setting, plain, ours.calls)
+            scored.append(replace(cell, profile=score, fewer_steps_as_profile=fewer))
+    return scored

@@ -15,9 +15,9 @@ import comfy.samplers
 
 from ...console import say
 from ...errors import HarnessError
-from .cells import Cell, Setting, measure
-from .report import LARGEST_LOSS, report
-from .subjects import BUILDERS, subject
+from .cells import Cell, measure
+from .report import LARGEST_LOSS, profile_report, report
+from .subjects import BUILDERS, DISTILLED, Setting, subject
 
 STEPS, SPEEDUPS = (20, 24, 30, 40, 50), (2.0, 3.0, 4.0)
 Item = TypeVar("Item")
@@ -41,8 +41,9 @@ class Axes:
         """An axis that is not given has all its values."""
         # dpm_adaptive takes no step count, so it has no fewer steps to be compared with.
         core = [name for name in comfy.samplers.SAMPLER_NAMES if name != "dpm_adaptive"]
+        usual = [name for name in BUILDERS if name != DISTILLED]
         return cls(
-            _among("model", models, list(BUILDERS)),
+            _among("model", models, list(BUILDERS)) if models else usual,
             _among("scheduler", schedulers, comfy.samplers.SCHEDULER_NAMES),
             _among("sampler", samplers, core),
             steps or STEPS,
@@ -75,8 +76,10 @@ def _turns(values: Sequence[Item], generator: random.Random) -> Iterator[Item]:
         yield from generator.sample(values, len(values))
 
 
-def run_benchmark(axes: Axes, speedups: Sequence[float] | None, count: int, seed: int) -> bool:
-    """Prints tables, and returns whether no deterministic cell lost to fewer steps."""
+def run_benchmark(
+    axes: Axes, speedups: Sequence[float] | None, count: int, seed: int, learn: bool
+) -> bool:
+    """Prints tables, and returns whether no deterministic cell lost to its rival."""
     if speedups and not all(speedup >= 1 for speedup in speedups):
         raise HarnessError("--speedup must be 1 or more.")
     for model in axes.models:  # a failed download should not come after an hour's work
@@ -87,8 +90,11 @@ def run_benchmark(axes: Axes, speedups: Sequence[float] | None, count: int, seed
     try:
         for index, setting in enumerate(settings, 1):
             say(f"[{index}/{len(settings)}] {setting}")
-            cells += measure(setting, speedups or SPEEDUPS)
+            cells += measure(setting, speedups or SPEEDUPS, easycache=not learn, learn=learn)
     finally:
         logging.disable(logging.NOTSET)
+    if learn:
+        print(profile_report(cells))
+        return all(cell.profile_margin >= -LARGEST_LOSS for cell in cells)
     print(report(cells))
     return all(cell.adds_noise or cell.margin >= -LARGEST_LOSS for cell in cells)

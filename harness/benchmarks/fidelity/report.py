@@ -6,7 +6,7 @@ from ...console import markdown_table
 from .cells import HIGHEST_DB, Cell, Score
 from .subjects import HELD_OUT
 
-LARGEST_LOSS = 1.0  # dB under fewer steps, with a sampler that adds no noise
+LARGEST_LOSS = 1.0  # dB under the rival, with a sampler that adds no noise
 
 
 def report(cells: list[Cell]) -> str:
@@ -23,8 +23,38 @@ def report(cells: list[Cell]) -> str:
     return "\n\n".join(parts)
 
 
+def profile_report(cells: list[Cell]) -> str:
+    cells, names = [cell for cell in cells if cell.profile], ["Profile", "Default", "Fewer steps"]
+
+    def figures(own: list[Cell]) -> list[str]:
+        rows = [(cell.profile, cell.auto_cache, cell.fewer_steps_as_profile) for cell in own]
+        return [_text(_mean(list(column))) for column in zip(*rows, strict=True)]
+
+    each = [
+        [str(cell.setting), f"{cell.speedup:g}", *figures([cell]), f"{cell.profile_margin:+.1f}"]
+        for cell in cells
+    ]
+    summary = []
+    for model in dict.fromkeys(cell.setting.model for cell in cells):
+        own = [cell for cell in cells if cell.setting.model == model]
+        worst = min(own, key=lambda cell: cell.profile_margin)
+        losses = sum(cell.profile_margin < -LARGEST_LOSS for cell in own)
+        where = f"{worst.profile_margin:+.1f}: {worst.setting.sampling}, {worst.speedup:g}x"
+        name = f"{model}, held out" if model in HELD_OUT else model
+        summary.append([name, str(len(own)), *figures(own), str(losses), where])
+    return "\n\n".join(
+        [
+            markdown_table(["Setting", "speedup", *names, "Margin"], each),
+            markdown_table(["Model", "Cells", *names, "Losses", "Worst margin"], summary),
+            f"PSNR in dB against the plain run, a mean over pictures, each capped at {HIGHEST_DB:g}."
+            " In brackets, how much less work was done. Margins are the profile's over the default "
+            "policy, and fewer steps do the profile's work. Samplers that add noise take no profile.",
+        ]
+    )
+
+
 def _text(score: Score | None) -> str:
-    return "" if score is None else f"{score.psnr:.1f} ({score.work_ratio:.2f}x)"
+    return "" if score is None else str(score)
 
 
 def _mean(scores: list[Score | None]) -> Score | None:

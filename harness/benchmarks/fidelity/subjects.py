@@ -1,7 +1,7 @@
 """The models that the fidelity benchmark samples, each with its prompts and its decoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 
+from ...demo.distil import distilled_flux
 from ...demo.pretrained import pretrained_folder
 from ...demo.standins import words
 from ...demo.standins.cifar10 import Cifar10
@@ -23,6 +24,13 @@ PHOTOGRAPHS = {
     "b": ("rocket", "immunohistochemistry", "retina"),
 }
 MIXTURE_SIDE = 8
+DISTILLED = "demo-flux-distilled"  # it runs only when asked for, and is for 8 euler steps
+OTHER_PROMPTS = (
+    "purple box water left",
+    "orange ball slate down",
+    "red ring sand up",
+    "blue pyramid grass right",
+)
 PROMPTS = (
     "red ball grass left",
     "blue box sand up",
@@ -32,12 +40,35 @@ PROMPTS = (
 
 
 @dataclass(frozen=True)
+class Setting:
+    model: str
+    scheduler: str
+    sampler: str
+    steps: int
+    seed: int
+
+    @property
+    def sampling(self) -> str:
+        return f"{self.sampler}, {self.scheduler}, {self.steps} steps"
+
+    def __str__(self) -> str:
+        return f"{self.model}, {self.sampling}"
+
+
+@dataclass(frozen=True)
 class Subject:
     model: ModelPatcher
     latent: torch.Tensor
     text: torch.Tensor  # a prompt for each picture
     cfg: float
     decode: Callable[[torch.Tensor], torch.Tensor]
+    other_text: torch.Tensor  # prompts for a profile to learn from
+    learning_batch: int = 1
+
+    def for_learning(self, queue: int) -> "Subject":
+        first = queue * self.learning_batch
+        chosen = torch.arange(first, first + self.learning_batch) % len(self.other_text)
+        return replace(self, latent=self.latent[: len(chosen)], text=self.other_text[chosen])
 
     def conditioning(self, negative: bool = False) -> list[Any]:
         text = torch.zeros_like(self.text) if negative else self.text
@@ -46,32 +77,34 @@ class Subject:
 
 def _pretrained(kind: str) -> Subject:
     model = pixel_model(Cifar10(str(pretrained_folder())), kind)
-    return Subject(
-        model, torch.zeros(6, 3, 32, 32), torch.zeros(6, 1, 1), 1, PixelAutoencoder().decode
-    )
+    text = torch.zeros(6, 1, 1)
+    return Subject(model, torch.zeros(6, 3, 32, 32), text, 1, PixelAutoencoder().decode, text)
 
 
-def _demo(family: str) -> Subject:
+def _demo(family: str, distilled: bool = False) -> Subject:
     require_demo_models()
-    model = comfy.sd.load_diffusion_model(str(MODELS / f"demo_{family}.safetensors"))
-    text, decode = torch.stack([words.embed(p) for p in PROMPTS]), Autoencoder(family).decode
+    path = distilled_flux() if distilled else MODELS / f"demo_{family}.safetensors"
+    model, decode = comfy.sd.load_diffusion_model(str(path)), Autoencoder(family).decode
+    text, other = (torch.stack([*map(words.embed, each)]) for each in (PROMPTS, OTHER_PROMPTS))
     if family == "flux":
-        return Subject(model, torch.zeros(8, 16, 12, 12), text.repeat(2, 1, 1), 1, decode)
+        return Subject(model, torch.zeros(8, 16, 12, 12), text.repeat(2, 1, 1), 1, decode, other)
     (shifted,) = ModelSamplingSD3().patch(model, 8)  # as the Wan workflows do
-    return Subject(shifted, torch.zeros(4, 16, 3, 10, 10), text, 5, decode)
+    return Subject(shifted, torch.zeros(4, 16, 3, 10, 10), text, 5, decode, other)
 
 
 def _mixture(name: str, kind: str, cfg: float) -> Subject:
     model = pixel_model(Mixture(PHOTOGRAPHS[name], MIXTURE_SIDE), kind)
     text = torch.eye(len(PHOTOGRAPHS[name])).repeat(16, 1)[:, None]
     latent = torch.zeros(len(text), 3, MIXTURE_SIDE, MIXTURE_SIDE)
-    return Subject(model, latent, text, cfg, PixelAutoencoder().decode)
+    crops = (32 // MIXTURE_SIDE) ** 2  # with as many values as one of the real weights' pictures
+    return Subject(model, latent, text, cfg, PixelAutoencoder().decode, text, crops)
 
 
 BUILDERS: dict[str, Callable[[], Subject]] = {
     "cifar10-flow": partial(_pretrained, "flow"),
     "cifar10-eps": partial(_pretrained, "eps"),
     "demo-flux": partial(_demo, "flux"),
+    DISTILLED: partial(_demo, "flux", distilled=True),
     "demo-wan": partial(_demo, "wan"),
     "mixture-a-flow": partial(_mixture, "a", "flow", 1),
     "mixture-a-eps": partial(_mixture, "a", "eps", 1),

@@ -1,6 +1,8 @@
 """Auto Cache: chooses a step policy for the sampler, and lets it answer each evaluation."""
 
 import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import torch
 
@@ -10,19 +12,32 @@ from ....cache_backends.auto.holding import Holder
 from ....cache_backends.auto.placement import evaluation_budget
 from ....cache_backends.auto.policy import StepPolicy
 from ....cache_backends.decision import Decision, Reason
+from ....cache_backends.profiles.planning import EvaluationPlan, Planner
+from ....cache_backends.profiles.policy import ProfilePolicy
+from ....cache_backends.profiles.profile import DoesNotFit, Profile
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.records import CallRecord, Note
 from ...sampling.job import SamplingJob
-from ...sampling.method import Evaluation
+from ...sampling.method import Evaluation, MethodRun
 from ...sampling.rehearsal import CannotForecast, Rehearsal
 from ...sampling.timeline import Timeline
 from ..cache import CacheMethod, CacheRun
 from ..diagnosis import BYPASSES_GUIDER
-from .requests import GuiderRequest, RequestHistory
+from ..folder import FOLDER
+from .conditions import bands_of, conditions_of, response_of
+from .policy_run import PolicyRun
+
+LEAST_WITH_A_PROFILE = 2  # evaluations
+PLANS_KEPT = 16
 
 
+@dataclass(frozen=True)
 class AutoCacheMethod(CacheMethod[AutoCacheConfig]):
+    profile: Profile | None = None  # what the file held, if the config names one that exists
+    # Planning takes up to a second, and ComfyUI keeps this method from queue to queue.
+    plans: dict[Hashable, EvaluationPlan] = field(default_factory=dict, compare=False)
+
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "AutoCacheRun":
         return AutoCacheRun(self, job)
 
@@ -30,63 +45,103 @@ class AutoCacheMethod(CacheMethod[AutoCacheConfig]):
 class AutoCacheRun(CacheRun):
     def __init__(self, method: AutoCacheMethod, job: SamplingJob) -> None:
         super().__init__(method, job, None)
-        self._policy: StepPolicy | None = None
+        self._config, self._plans = method.config, method.plans
+        self._run: PolicyRun | None = None
         self._rehearsal: Rehearsal | None = None
-        self._idle_reason = Reason.DISABLED
+        self._profile_policy: ProfilePolicy | None = None
+        self._profile_notes: list[Note] = []
+        self._pictures_learned: int | None = None  # by a profile that is in use
         if method.config.speedup == 1:
             self.held_back = "speedup is 1. Raise it to turn the cache on"
         elif not job.core_cache:
             try:
-                self._rehearsal = job.rehearsal
+                self._rehearsal = rehearsal = job.rehearsal
             except CannotForecast as cause:
                 self.held_back = str(cause)
                 return
-            self._policy = self._choose_policy(self._rehearsal, method.config.speedup)
-            self._expected_sigmas = iter(self._rehearsal.schedule.sigmas.tolist())
-            self._history = RequestHistory(self._rehearsal.hooks)
+            self._profile_policy = self._policy_from(method.profile)
+            if policy := self._profile_policy or self._default_policy(rehearsal):
+                self._run = PolicyRun(policy, rehearsal)
 
-    def _choose_policy(self, rehearsal: Rehearsal, speedup: float) -> StepPolicy | None:
-        schedule = rehearsal.schedule
-        real = evaluation_budget(schedule, speedup)
-        if real > len(schedule) / speedup + 1e-9:
+    def _budget(self, least: int) -> int:
+        """`least` is the fewest real evaluations that the policy can do with."""
+        count = len(self.job.rehearsal.schedule)
+        wanted = math.floor(count / self._config.speedup + 1e-9)
+        if wanted < least:
             self.held_back = (
-                f"this run has only {len(schedule)} evaluations, and forecasts need {real} of "
+                f"this run has only {count} evaluations, and forecasts need {least} of "
                 "them to be real. Use more steps, or a lower speedup"
             )
+        return max(wanted, least)
+
+    def _default_policy(self, rehearsal: Rehearsal) -> StepPolicy | None:
+        schedule = rehearsal.schedule
+        real = self._budget(evaluation_budget(schedule, math.inf))
         if real == len(schedule):
             return None
         if rehearsal.response is None:
             return Holder(schedule, real)
         return Forecaster(schedule, rehearsal.response, real, self.job.mask)
 
+    def _policy_from(self, profile: Profile | None) -> ProfilePolicy | None:
+        job, name = self.job, self._config.profile
+        if not name:
+            return None
+        try:
+            if profile is None:
+                raise DoesNotFit(
+                    f"there is no {name}.json in models/{FOLDER}. Make it with Learn Auto Cache "
+                    "Profile"
+                )
+            entry = profile.for_run(conditions_of(job))
+        except DoesNotFit as cause:
+            text = f"it used the default policy and not the profile {name!r}, because {cause}."
+            self._profile_notes.append(Note(text, is_warning=True))
+            return None
+        schedule, response = job.rehearsal.schedule, response_of(job)
+        budget = self._budget(LEAST_WITH_A_PROFILE)
+        key = (entry.conditions, response.tobytes(), budget)
+        if key not in self._plans:
+            if len(self._plans) >= PLANS_KEPT:
+                self._plans.clear()
+            self._plans[key] = Planner(entry.statistics, schedule, response).plan(budget)
+        self._pictures_learned = entry.statistics.pictures
+        return ProfilePolicy(
+            self._plans[key], schedule, response, bands_of(job), job.mask, entry.changes
+        )
+
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
-        if self.job.core_cache:
-            return evaluation.compute(x, options)
-        if self._policy:
-            self._check_sigma(float(evaluation.record.sigma))
-        if self._policy is None:
-            denoised, decision = evaluation.compute(x, options), Decision(self._idle_reason)
-        else:
-            request = GuiderRequest(self._history, options, evaluation)
-            prediction, decision = self._policy.predict(x, request)
-            denoised = request.hand_over(prediction)
-        evaluation.record.decide(decision)
+        denoised = (self._run or MethodRun()).evaluate(evaluation, x, options)
+        if self._run and self._run.unforeseen_sigma is not None:
+            evaluation.record.decide(Decision(Reason.FALLBACK))
+            self.held_back = (
+                f"the sampler asked for an unforeseen sigma, {self._run.unforeseen_sigma:.4g}, so "
+                "every step from there on was computed. Another node changes the steps while they "
+                "run: remove it, or use Apply Cache-DiT"
+            )
+        elif not (self._run or self.job.core_cache):
+            evaluation.record.decide(Decision(Reason.DISABLED))
         return denoised
 
-    def _check_sigma(self, sigma: float) -> None:
-        if not math.isclose(sigma, next(self._expected_sigmas, 0), rel_tol=1e-3):
-            self.held_back = (
-                f"the sampler asked for an unforeseen sigma, {sigma:.4g}, so every step "
-                "from there on was computed. Another node changes the steps while they run: "
-                "remove it, or use Apply Cache-DiT"
-            )
-            self._idle_reason = Reason.FALLBACK
-            self.release()
-
     def release(self) -> None:
-        if self._policy is not None:
-            self._history.answers.clear()
-        self._policy = None
+        if self._run:
+            self._run.release()
+        if self._profile_policy and (cause := self._profile_policy.fallback_cause):
+            text = (
+                f"it left the profile for the default policy, because {cause}. Learn a profile on "
+                "this workflow."
+            )
+            self._profile_notes.append(Note(text, is_warning=True))
+        self._profile_policy = None
+
+    def title(self) -> str:
+        if (pictures := self._pictures_learned) is None:
+            return super().title()
+        learned = "1 picture" if pictures == 1 else f"{pictures} pictures"
+        return f"{super().title()} (profile {self._config.profile!r}, learned from {learned})"
+
+    def setup_notes(self) -> list[Note]:
+        return self._profile_notes
 
     def why_nothing_was_skipped(self, calls: list[CallRecord]) -> str:
         if all(call.stream is None for call in calls):

@@ -1,0 +1,1 @@
+"""Learned profiles: Auto Cache with forecasts that were fitted to the model's own runs."""

@@ -1,0 +1,57 @@
+"""The fast runs that learning tries: which to make, and what they show."""
+
+import math
+from collections import Counter
+
+import torch
+
+from .bands import Bands
+from .planning import Planner
+from .profile import Trial
+
+SPEEDUPS = (2, 3, 4, 5, 6)
+FEW_STEP_SPEEDUPS, FEW_STEPS = (1.3, 1.6, 2, 2.6, 3, 4), 16
+HIGHEST_DB = 80.0  # stands for equal latents
+LATEST_TRIALS = 4  # that an expected figure rests on, since early ones were of a poorer profile
+
+
+def next_budgets(evaluations: int, earlier: tuple[Trial, ...]) -> list[int]:
+    """Those tried least, as far as one more run's evaluations go. A trial's first one is free."""
+    speedups = FEW_STEP_SPEEDUPS if evaluations < FEW_STEPS else SPEEDUPS
+    wanted = {max(2, math.floor(evaluations / speedup)) for speedup in speedups}
+    tried, left, chosen = Counter(trial.evaluations for trial in earlier), evaluations, []
+    for budget in sorted(wanted, key=lambda budget: (tried[budget], budget)):
+        if budget - 1 <= left:
+            chosen.append(budget)
+            left -= budget - 1
+    return sorted(chosen)
+
+
+def latent_psnr(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> float:
+    """Against each picture's own range, as a mean over pictures. Of packed parts, the worst."""
+    figures = []
+    for wanted, found in zip(bands.parts(plain), bands.parts(fast), strict=True):
+        peak = wanted.amax((1, 2)) - wanted.amin((1, 2))
+        decibels = 10 * (peak**2 / (found - wanted).square().mean((1, 2))).log10()
+        figures.append(float(decibels.nan_to_num(HIGHEST_DB).clamp(0, HIGHEST_DB).mean()))
+    return round(min(figures), 2)
+
+
+def expected_psnr(trials: tuple[Trial, ...]) -> dict[int, tuple[float, int]]:
+    """By budget, the largest first: the mean PSNR on pictures not learned from, and their count."""
+    expected = {}
+    for budget in sorted({trial.evaluations for trial in trials}, reverse=True):
+        own = [
+            (t.psnr, t.pictures) for t in trials if t.evaluations == budget and t.psnr is not None
+        ]
+        if latest := own[-LATEST_TRIALS:]:
+            pictures = sum(count for _, count in latest)
+            expected[budget] = (sum(psnr * count for psnr, count in latest) / pictures, pictures)
+    return expected
+
+
+def improvement_db(before: Planner, after: Planner) -> float:
+    """How much better the new plan is than the old one, both simulated on all that is now known."""
+    budget = max(2, after.evaluations // (2 if after.evaluations < FEW_STEPS else 4))
+    old, new = (after.error_of(planner.plan(budget)) + 1e-30 for planner in (before, after))
+    return max(0.0, 10 * math.log10(old / new))

@@ -1,0 +1,36 @@
+from comfy.model_patcher import ModelPatcher
+from comfy_api.latest import io
+
+from ..runtime.methods.auto_cache.learning import LearningMethod
+from ..runtime.methods.auto_cache.profile_files import clean_name
+from ..runtime.sampling import core_caches
+from ..runtime.sampling.plan import with_method
+from .inputs import CATEGORY
+
+
+class LearnProfile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SlipstreamLearnProfile",
+            display_name="Learn Auto Cache Profile",
+            category=CATEGORY,
+            description="Learns your model from a few ordinary runs, so that Apply Auto Cache can "
+            "go faster at the same fidelity. You get your plain picture, in up to twice the time.",
+            inputs=[
+                io.Model.Input("model", tooltip="Any model, with the LoRAs that you will use."),
+                io.String.Input(
+                    "name",
+                    default="my_profile",
+                    tooltip="Each queue adds to this profile, a file in models/slipstream. "
+                    "Give Apply Auto Cache the same name.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, which samples with no cache.")],
+        )
+
+    @classmethod
+    def execute(cls, model: ModelPatcher, name: str) -> io.NodeOutput:
+        learning = with_method(model, LearningMethod(clean_name(name)))
+        core_caches.remove_from(learning)
+        return io.NodeOutput(learning)

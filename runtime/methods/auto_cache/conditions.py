@@ -1,0 +1,73 @@
+"""Describes a sampling job in a profile's terms."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+from ....cache_backends.profiles.bands import Bands
+from ....cache_backends.profiles.profile import Conditions, DoesNotFit
+from ...models.registry import model_name
+from ...options import Options
+from ...sampling.job import SamplingJob
+
+MOST_EVALUATIONS = 150  # the file is quadratic in them, and planning more than that
+
+
+def response_of(job: SamplingJob) -> np.ndarray:
+    """Raises `DoesNotFit` for a sampler that no profile can serve."""
+    rehearsal, sampler = job.rehearsal, job.schedule.sampler
+    if rehearsal.adds_noise:
+        raise DoesNotFit(
+            f"{sampler} adds fresh noise at every step, which no earlier step can foretell. "
+            "Use a sampler such as euler"
+        )
+    if rehearsal.response is None:
+        raise DoesNotFit(f"forecasts cannot be corrected under {sampler}. Use one such as euler")
+    if not 2 < len(rehearsal.schedule) <= MOST_EVALUATIONS:
+        raise DoesNotFit(
+            f"this run has {len(rehearsal.schedule)} evaluations, and a profile serves from 3 to "
+            f"{MOST_EVALUATIONS}"
+        )
+    return rehearsal.response
+
+
+def bands_of(job: SamplingJob) -> Bands:
+    return Bands(job.packed_shapes, job.mask)
+
+
+def conditions_of(job: SamplingJob) -> Conditions:
+    parts, schedule, model = len(response_of(job)), job.rehearsal.schedule, job.guider.inner_model
+    end_sigma = job.schedule.sigmas[-1]
+    scale = np.interp(end_sigma, [0, schedule.sigmas[-1]], [1, schedule.scales[-1]])
+    guidance = _conds(job)[0].get("guidance") if _conds(job) else None
+    return Conditions(
+        model=model_name(model),
+        parameters=sum(weight.numel() for weight in model.diffusion_model.parameters()),
+        file=job.file_name,
+        sampler=job.schedule.sampler,
+        times=tuple(schedule.times.round(6).tolist()),
+        end_time=round(end_sigma / float(scale), 6),
+        restarts=schedule.restarts,
+        cfg=_number(job.cfg),
+        guidance=_number(guidance),
+        bands=len(bands_of(job)),
+        parts=parts,
+    )
+
+
+def run_hash(job: SamplingJob, start: torch.Tensor) -> str:
+    """Of the prompts and a sample of the start latent. Neither can be had back from it."""
+    prompts = (cond.get("cross_attn") for cond in _conds(job))
+    digest = hashlib.sha256()
+    for tensor in (start, *(prompt for prompt in prompts if torch.is_tensor(prompt))):
+        digest.update(tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _conds(job: SamplingJob) -> list[Options]:
+    return [cond for group in job.guider.conds.values() for cond in group or ()]
+
+
+def _number(value: object) -> float | None:
+    return round(float(value), 4) if isinstance(value, int | float) else None
