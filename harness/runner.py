@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..runtime.reporting.formats import NEWEST, RUN
@@ -18,7 +18,7 @@ from .errors import HarnessError
 from .graphs.edits import salted
 from .workflow import check_installed
 
-RESULT_FILE = "run.json"
+RESULT_FILE, PROFILES = "run.json", "profiles"
 DEFAULT_TIMEOUT = 3600.0
 
 
@@ -40,7 +40,7 @@ def run_prompt(
         salted(prompt, uuid.uuid4().hex) if every_node else prompt, timeout, listener
     )
     folder.mkdir(parents=True, exist_ok=True)
-    result = {
+    result: dict[str, Any] = {
         "format": RUN,
         "version": NEWEST[RUN],
         "prompt_id": execution.prompt_id,
@@ -52,6 +52,7 @@ def run_prompt(
         "outputs": list(_collect(client, execution, folder)),
         "prompt": prompt,
     }
+    _keep_profiles(client, result["runs"], folder / PROFILES)
     text = json.dumps(result, indent=1, ensure_ascii=False)
     # Whole or not at all: a sweep takes this file as the sign of a finished trial.
     partial = folder / f"{RESULT_FILE}.partial"
@@ -70,6 +71,14 @@ def warm_up(client: Client, prompt: Prompt, timeout: float) -> None:
 def work(run: dict[str, Any]) -> int:
     """The blocks that a sampler ran or, where they cannot be seen, its model calls."""
     return int(run["blocks_run"] or run["calls"] - run["calls_reused"])
+
+
+def _keep_profiles(client: Client, runs: list[dict[str, Any]], folder: Path) -> None:
+    """A server that the harness started may take its models folder with it."""
+    reports = (run["learning"] for run in runs if run.get("learning"))
+    for name in {report["name"] for report in reports if report["pictures"]}:
+        folder.mkdir(exist_ok=True)
+        (folder / f"{PureWindowsPath(name).name}.json").write_bytes(client.profile(name))
 
 
 def _encode_tallies(execution: Execution) -> list[dict[str, Any]]:

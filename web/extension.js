@@ -11,6 +11,7 @@ const SHOWS = {
   SlipstreamTeaCache: "cache",
   SlipstreamCacheDiT: "cache",
   SlipstreamAutoCache: "cache",
+  SlipstreamLearnProfile: "learning",
   SlipstreamSequenceParallelLoader: "parallel",
   SlipstreamEncodeCache: "encode",
 };

@@ -1,9 +1,11 @@
 // The DOM widget on a Slipstream node. Drawing on the canvas would not survive Nodes 2.0.
 import { chartScale, logLine, runChart } from "./chart.js";
+import { fidelityCurve } from "./curve.js";
 import { element } from "./dom.js";
 import { duration } from "./wording.js";
 
 const CHART_HEIGHT = 236;
+const CURVE_HEIGHT = 156;
 const CHART_WIDTH = 460;
 const LINE_HEIGHT = 17;
 const MOST_RUNS_WITHOUT_SCROLLING = 3;
@@ -20,13 +22,15 @@ function charts(runs, titleOf) {
 }
 
 function messages(runs, titleOf, part) {
-  return runs.map((run) => {
+  return runs.flatMap((run) => {
     const sampler = titleOf(run.sampler_node);
     if (run.total_ms == null) return note(`${sampler}: ${run.steps.length} steps done…`);
-    const message = run[part] ? logLine(run[part]) : note("");
+    // Learning turns a cache off, and its line says so.
+    const report = run[part] ?? (part === "cache" ? run.learning : null);
+    const message = report ? logLine(report) : note("");
     const speedup = part === "cache" && run.calls_reused && run.estimated_speedup ? `, ${run.estimated_speedup.toFixed(2)}× (estimated)` : "";
     message.append(element("div", "", `${sampler}: ${duration(run.total_ms)}${speedup}`));
-    return message;
+    return run[part]?.expected?.length ? [fidelityCurve(run[part].expected), message] : message;
   });
 }
 
@@ -56,14 +60,15 @@ export class Panel {
     const tallies = (result?.tallies ?? []).map(logLine);
     this.root.replaceChildren(...(result ? notes : ["Queue the workflow to see the result here."]).map(note), ...tallies, ...content);
     const perLine = Math.max(this.node.size[0], 240) / 7.5;
-    const heightOf = (child) =>
-      child.matches(".slipstream-run")
-        ? CHART_HEIGHT
-        : 12 + LINE_HEIGHT * (Math.ceil(child.textContent.length / perLine) + child.childElementCount);
+    const heightOf = (child) => {
+      if (child.matches(".slipstream-run")) return CHART_HEIGHT;
+      if (child.matches(".slipstream-curve")) return CURVE_HEIGHT;
+      return 12 + LINE_HEIGHT * (Math.ceil(child.textContent.length / perLine) + child.childElementCount);
+    };
     const height = [...this.root.children].reduce((sum, child) => sum + heightOf(child), 0);
     this.height = Math.min(height, MOST_RUNS_WITHOUT_SCROLLING * CHART_HEIGHT);
     this.root.style.setProperty("--least-height", `${this.height}px`);
-    this.wide = this.shows === "chart" && runs.length > 0;
+    this.wide = ["chart", "learning"].includes(this.shows) && runs.length > 0;
   }
 
   /** Grows the node to its content, and never shrinks what the user has sized. */

@@ -16,7 +16,8 @@ from .statistics import PathStatistics, square_root
 
 LASTING_SPREAD = 0.4  # the share of the gain's variance that keeps its sign from step to step
 JITTER = 1e-8  # of the start latent's variance: about the rounding of fp32 arithmetic
-SEARCH_WORK = 1.2e9  # multiplications. It bounds the time, and not by a clock, so plans repeat
+GOOD_ENOUGH = 3  # times the jitter: an error that small is not worth lowering
+SEARCH_WORK = 6e8  # multiplications. It bounds the time, and not by a clock, so plans repeat
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Planner:
         self._start, self._velocities = path[:, 0], path[:, 1:]
         self._weights = np.hstack(list(response)) / np.append(schedule.scales, 1)[:, None]
         self._latents = self._weights @ self._velocities  # less the start latent, which is known
-        mean, variance = statistics.gains()
+        mean, variance = statistics.gains(schedule.times)
         self._gains = mean[..., None] + np.sqrt(LASTING_SPREAD * variance)[..., None] * [-1, 1]
         self._noise = (1 - LASTING_SPREAD) * variance
         self._jitter = JITTER * (self._start**2).sum(-1) + 1e-30
@@ -67,24 +68,38 @@ class Planner:
         return float((error**2).sum())
 
     def _search(self, budget: int) -> np.ndarray:
-        """Descends from the best of a few smooth spacings, moving an evaluation or a tail."""
+        """Descends from the best of a few smooth spacings, until no move helps."""
         places, slack = np.arange(budget), self.evaluations - budget
         shares = (places / max(1, budget - end) for end in (0, 0.5, 1))
         spacings = [share**power for share in shares for power in (0.5, 0.7, 1, 1.4)]
-        candidates = places + np.round(slack * np.array(spacings)).astype(int)
-        moves = np.vstack([np.eye(budget, dtype=int), np.tri(budget, dtype=int).T])
-        moves = np.unique(np.vstack([moves, -moves])[np.tile(moves[:, 0] == 0, 2)], axis=0)
-        best, least, work = candidates[0], np.inf, 0.0
-        while len(candidates) and work < SEARCH_WORK:
-            errors, known = self._simulate(candidates)
-            work += 2 * known.size * known.shape[2]
-            if errors.min() >= least * (1 - 1e-4):
+        self._work = 0.0
+        least, best = self._best(places + np.round(slack * np.array(spacings)).astype(int))
+        while self._work < SEARCH_WORK and slack and least > GOOD_ENOUGH * self._jitter.sum():
+            for neighbours in (self._shifted, self._relocated):
+                error, found = self._best(neighbours(best))
+                if error < least * (1 - 1e-3):
+                    least, best = error, found
+                    break
+            else:
                 break
-            best, least = candidates[errors.argmin()], errors.min()
-            candidates = best + moves
-            is_valid = (np.diff(candidates) > 0).all(1) & (candidates[:, -1] < self.evaluations)
-            candidates = candidates[is_valid]
         return best
+
+    def _shifted(self, real: np.ndarray) -> np.ndarray:
+        """With one evaluation, or all from one on, a place earlier or later."""
+        moves = np.vstack([np.eye(len(real), dtype=int)[1:], np.tri(len(real), dtype=int).T[1:-1]])
+        sets = real + np.vstack([moves, -moves])
+        return sets[(np.diff(sets) > 0).all(1) & (sets[:, -1] < self.evaluations)]
+
+    def _relocated(self, real: np.ndarray) -> np.ndarray:
+        """With one more where it helps most, and then any one fewer."""
+        unused = np.setdiff1d(np.arange(self.evaluations), real)
+        _, more = self._best(np.array([np.union1d(real, [index]) for index in unused]))
+        return np.array([np.delete(more, place) for place in range(1, len(more))])
+
+    def _best(self, sets: np.ndarray) -> tuple[float, np.ndarray]:
+        errors, known = self._simulate(sets)
+        self._work += 2 * known.size * known.shape[2]
+        return errors.min(), sets[errors.argmin()]
 
     def _simulate(self, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each set of real evaluations: the result's error, and the tensors that it knows."""
@@ -97,7 +112,7 @@ class Planner:
 
         for stage, indices in enumerate([*sets.T, np.full(len(sets), self.evaluations)]):
             while size < 1 + stage * self._parts:
-                new = remainder(known[:, :, size])
+                new = remainder(remainder(known[:, :, size]))  # once would drift from orthogonal
                 basis[:, :, size] = new / np.linalg.norm(new, axis=-1, keepdims=True)
                 size += 1
             error = -remainder(self._both_halves(self._latents[:, indices], known.shape[-1]))

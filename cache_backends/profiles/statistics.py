@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 MEAN_PRIOR = 8  # a band of means has few values, so its detail counts as this many more
-GAIN_WIDTH = 0.054  # of the run, over which the gains are averaged
+GAIN_WIDTH = 0.12  # of the run, over which the gains are averaged
 UNMEASURED_SPREAD = 4.0  # the variance of the gain, before any fast run has shown it
+LEAST_DEVIATION = 1e-7  # of the start latent's variance. Under it, d / e is only rounding
+STEEP_TIME = 0.2  # under it, gains grow as 1 / t
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,17 @@ class PathStatistics:
         means += prior_share * (detail * sizes[1::2] / sizes[::2] - means)
         return result
 
-    def gains(self) -> tuple[np.ndarray, np.ndarray]:
+    def gains(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the variance of d / e, each as (bands, parts, evaluations)."""
-        count = self.deviations.shape[-1]
-        distances = np.subtract.outer(np.arange(count), np.arange(count)) / (GAIN_WIDTH * count)
-        ee, de, dd = self.deviations @ (np.exp(-(distances**2) / 2) + 1e-12)
-        is_measured, ee = ee > 0, np.where(ee > 0, ee, 1)
-        mean = de / ee
-        return mean, np.where(is_measured, (dd / ee - mean**2).clip(min=0), UNMEASURED_SPREAD)
+        places = np.arange(len(times)) / len(times)
+        kernel = np.exp(-((np.subtract.outer(places, places) / GAIN_WIDTH) ** 2) / 2)
+        size = np.maximum(1, STEEP_TIME / times)  # so that a late gain does not swamp earlier ones
+        ee, de, dd = self.deviations
+        prior = LEAST_DEVIATION * self.products[:, :1, :1] + 1e-30
+        weight = ee @ kernel + prior
+        mean = (de / size) @ kernel / weight
+        square = ((dd / size**2) @ kernel + prior * UNMEASURED_SPREAD) / weight
+        return mean * size, (square - mean**2).clip(min=0) * size**2
 
     def at_times(self, own: np.ndarray, wanted: np.ndarray) -> "PathStatistics":
         """As they would be under a nearby schedule. Both fall from each evaluation to the next."""

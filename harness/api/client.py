@@ -122,6 +122,12 @@ class Client:
             raise HarnessError(f"Could not fetch {file['filename']} (HTTP {response.status_code}).")
         target.write_bytes(response.content)
 
+    def profile(self, name: str) -> bytes:
+        response = self.request("GET", "/slipstream/profile", params={"name": name})
+        if not response.ok:
+            raise HarnessError(f"Could not fetch the profile {name!r}: {response.text[:300]}")
+        return response.content
+
     def _connect(self, client_id: str) -> websocket.WebSocket:
         address = f"ws{self.url.removeprefix('http')}/ws?clientId={client_id}"
         try:

@@ -102,7 +102,10 @@ def add_workflow_flags(
 
 
 @contextmanager
-def connected(flags: argparse.Namespace) -> Iterator[Client]:
+def connected(
+    flags: argparse.Namespace, model_folders: tuple[tuple[str, Path], ...] = ()
+) -> Iterator[Client]:
+    """`model_folders` come before all others, on a server that this starts."""
     if flags.url:
         for name in ("comfyui", "python", "models", "inputs", "cpu", "comfy_arg"):
             if getattr(flags, name):
@@ -119,7 +122,7 @@ def connected(flags: argparse.Namespace) -> Iterator[Client]:
     options = replace(
         base,
         cpu=flags.cpu,
-        model_folders=(*base.model_folders, *((path.name, path) for path in kinds)),
+        model_folders=(*model_folders, *base.model_folders, *((path.name, path) for path in kinds)),
         inputs=flags.inputs,
         arguments=tuple(flags.comfy_arg),
         start_timeout=flags.start_timeout,

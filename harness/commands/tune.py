@@ -2,16 +2,17 @@
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 from ..demo.pretrained import REPOSITORY
 from ..errors import HarnessError
-from ..runner import check_writable
+from ..runner import PROFILES, check_writable
 from ..tune import findings
 from ..tune.sweep import Score, Sweep, first_picture
 from ..tune.ui_workflow import with_variant
-from ..tune.variants import METHODS, applied, variants
+from ..tune.variants import METHODS, PROFILE, applied, variants
 from ..workflow import is_ui_format, read_workflow
 from .compare import number
 from .connection import add_workflow_flags, connected, count, prepared
@@ -50,9 +51,13 @@ def execute(flags: argparse.Namespace) -> int:
             f"{folder} holds other files than a sweep's. Choose another with --output."
         )
     check_writable(folder)
-    with connected(flags) as client:
+    methods, profile = flags.method or METHODS, None
+    # So that a server that we start keeps the profile here, and not among the user's models.
+    with connected(flags, (("slipstream", folder / "trials" / PROFILES),)) as client:
         sweep = Sweep(client, prepared(flags, workflow, client), folder, flags.seeds, flags.timeout)
-        scores = sweep.scores([v for v in variants() if v.method in (flags.method or METHODS)])
+        if PROFILE in methods and (learned := sweep.learn_profile()):
+            profile = Path(shutil.copy(learned, folder))
+        scores = sweep.scores([v for v in variants(sweep.profile) if v.method in methods])
         best = findings.fastest(scores, flags.min_psnr, flags.min_ssim, sweep.timing_noise)
         info = client.object_info
     for name in (FASTEST, FASTEST_UI):
@@ -70,6 +75,8 @@ def execute(flags: argparse.Namespace) -> int:
     _write(folder / FASTEST, applied(sweep.plain, best.variant, info))
     print(f"\nFastest at {goal}: {best.variant}, {best.speedup:.2f}x.")
     print(f"The workflow in API format is {folder / FASTEST}")
+    if best.variant.method == PROFILE:
+        print(f"It needs the profile {profile}: copy that into ComfyUI's models/slipstream.")
     if is_ui_format(workflow := read_workflow(flags.workflow, prefer_ui=True)):
         try:
             _write(folder / FASTEST_UI, with_variant(workflow, best.variant, info))

@@ -18,6 +18,7 @@ class Result:
     runs: list[dict[str, Any]]
     prompt: dict[str, Any]
     media: dict[str, list[Path]]  # pictures, videos and sound, by node
+    folder: Path
 
     def label(self, node: str) -> str:
         return node_label(node, self.prompt) if node in self.prompt else f"node {node}"
@@ -47,4 +48,4 @@ def _result(name: str, stored: dict[str, Any], folder: Path) -> Result:
         path = folder / Path(output["file"]).name  # a result never points outside its folder
         if path.suffix.lower() in PICTURE_SUFFIXES + VIDEO_SUFFIXES + AUDIO_SUFFIXES:
             media.setdefault(output["node"], []).append(path)
-    return Result(name, times, stored["runs"], stored.get("prompt", {}), media)
+    return Result(name, times, stored["runs"], stored.get("prompt", {}), media, folder)

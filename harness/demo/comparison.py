@@ -13,8 +13,9 @@ from ..graphs.edits import CACHE_NODES, bypassed, overridden
 from ..host import PACK_ROOT
 from ..media.fidelity import psnr, result_frames
 from ..runner import run_prompt, work
+from ..tune.learning import learning_prompts
 from ..workflow import read_workflow, to_prompt
-from .pretrained import CREDIT, KINDS
+from .pretrained import CREDIT
 from .swap import on_demo_models
 
 
@@ -36,7 +37,12 @@ class Case:
         return f"{self.workflow} (weights: {self.weights})"
 
 
-REAL_CASES = [Case("flux_auto_cache", kind, ("SlipstreamAutoCache.speedup=3",)) for kind in KINDS]
+AT_3 = ("SlipstreamAutoCache.speedup=3",)
+REAL_CASES = [
+    Case("flux_auto_cache", "flow", AT_3),
+    Case("flux_profile_apply", "flow", AT_3),
+    Case("flux_auto_cache", "eps", AT_3),
+]
 TINY_CASES = [
     Case(name) for name in ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
 ]
@@ -75,6 +81,10 @@ def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Compa
     cached = on_demo_models(to_prompt(workflow, info), case.pretrained)
     cached = overridden(cached, case.overrides, info)
     plain = bypassed(cached, CACHE_NODES)
+    for name in filter(None, (node["inputs"].get("profile") for node in cached.values())):
+        one_picture = overridden(plain, ["EmptySD3LatentImage.batch_size=1"], info)
+        for queue, prompt in enumerate(learning_prompts(one_picture, name, info), 1):
+            run_prompt(client, prompt, folder / f"learning-{queue}")
     prompts = {"uncached": plain, "cached": cached}
     # The real weights take long enough to be timed once.
     uncached, fast = _sides(client, prompts, folder, 1 if case.pretrained else rounds)

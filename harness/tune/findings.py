@@ -4,7 +4,7 @@ import numpy as np
 
 from ..console import markdown_table
 from .sweep import Score
-from .variants import AUTO, METHODS, MULTISTEP
+from .variants import AUTO, METHODS, MULTISTEP, PROFILE
 
 
 def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -28,19 +28,22 @@ def psnr_at(scores: list[Score], method: str, work_ratio: float) -> float | None
 
 
 def margins_table(scores: list[Score]) -> str:
-    """Auto Cache against its best rival with the same sampler, at the same work."""
+    """Auto Cache against its best rival with the same sampler, at the same work.
+
+    For a profile, the default policy is one of the rivals.
+    """
     rows = []
-    for auto in (score for score in scores if score.variant.method == AUTO):
-        at = {
-            method: psnr_at(scores, method, auto.work_ratio) for method in METHODS if method != AUTO
-        }
+    for auto in (score for score in scores if score.variant.method in (AUTO, PROFILE)):
+        others = (method for method in METHODS if method not in (PROFILE, auto.variant.method))
+        at = {method: psnr_at(scores, method, auto.work_ratio) for method in others}
         multistep = at.pop(MULTISTEP)
         rivals = {method: value for method, value in at.items() if value is not None}
         rival = ["-", "-"]
         if rivals:
             best = max(rivals, key=rivals.__getitem__)
             rival = [f"{rivals[best]:.1f} ({best})", f"{auto.psnr - rivals[best]:+.1f}"]
-        ratios = [f"{auto.variant.settings['speedup']:g}", f"{auto.work_ratio:.2f}x"]
+        profile = ", with a profile" if auto.variant.method == PROFILE else ""
+        ratios = [f"{auto.variant.settings['speedup']:g}{profile}", f"{auto.work_ratio:.2f}x"]
         rows.append(
             [*ratios, f"{auto.psnr:.1f}", *rival, "-" if multistep is None else f"{multistep:.1f}"]
         )

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ..media.fidelity import frames_of
 from .findings import frontier
 from .sweep import Score
-from .variants import AUTO, METHODS
+from .variants import AUTO, METHODS, PROFILE
 
 TILE, CAPTION, COLUMNS = 256, 76, 6
 
@@ -22,7 +22,7 @@ def plot(scores: list[Score], title: str) -> Figure:
     for axes, (measure, label) in zip(
         figure.subplots(1, 2), (("psnr", "PSNR (dB)"), ("ssim", "SSIM")), strict=True
     ):
-        for index, (method, marker) in enumerate(zip(METHODS, "os^vDPX", strict=True)):
+        for index, (method, marker) in enumerate(zip(METHODS, "o*s^vDPX", strict=True)):
             points = [
                 (s.speedup, getattr(s, measure))
                 for s in scores
@@ -34,7 +34,7 @@ def plot(scores: list[Score], title: str) -> Figure:
                 axes.plot(
                     *zip(*frontier(points), strict=True),
                     label=method,
-                    linewidth=3 if method == AUTO else 1.2,
+                    linewidth=3 if method in (AUTO, PROFILE) else 1.2,
                     **style,
                 )
         axes.set(

@@ -15,11 +15,12 @@ from ..api.client import Client, Prompt
 from ..compare.comparison import Comparison, Pair
 from ..compare.results import Result, read_result
 from ..console import say
-from ..errors import HarnessError, WorkflowFailed
+from ..errors import HarnessError, ServerGone, WorkflowFailed
 from ..graphs.edits import feeding
 from ..media.fidelity import AUDIO_SUFFIXES
-from ..runner import RESULT_FILE, run_prompt, work
-from .variants import Variant, applied, reseeded, timed, uncached
+from ..runner import PROFILES, RESULT_FILE, run_prompt, work
+from .learning import learning_prompts, profile_name
+from .variants import PROFILE, Variant, applied, reseeded, timed, uncached
 
 IDENTICAL_DB = 100.0  # stands for infinity in tables and plots
 LEAST_TIMING_NOISE = 0.1
@@ -43,6 +44,7 @@ class Sweep:
         self, client: Client, prompt: Prompt, folder: Path, seeds: int, timeout: float
     ) -> None:
         self.plain = uncached(prompt)
+        self.profile = profile_name(self.plain)
         self.left_out: dict[str, str] = {}  # a method that cannot run here, and why
         self._client, self._folder, self._seeds, self._timeout = client, folder, seeds, timeout
         self._warm = False
@@ -62,6 +64,25 @@ class Sweep:
         """The share by which equal runs' times differ."""
         times = [_total([result], _time) for result in self.baselines]
         return max(LEAST_TIMING_NOISE, 1 - min(times) / max(times))
+
+    def learn_profile(self) -> Path | None:
+        """Returns a copy of its file, or leaves the method out."""
+        say("Learning a profile, on other seeds")
+        try:
+            for prompt in learning_prompts(self.plain, self.profile, self._client.object_info):
+                # Timed, so that a server that has seen the prompt samples it again.
+                result = self._trial(timed(prompt, self._client.object_info), warms_up=False)
+        except ServerGone:
+            raise
+        except HarnessError as error:
+            self.left_out[PROFILE] = str(error)
+            return None
+        path = result.folder / PROFILES / f"{self.profile}.json"
+        if not path.is_file():
+            messages = (run["learning"]["message"] for run in result.runs if run.get("learning"))
+            self.left_out[PROFILE] = next(messages, "No sampler ran while it learned.")
+            return None
+        return path
 
     def scores(self, variants: list[Variant]) -> list[Score]:
         scores = []
@@ -86,13 +107,13 @@ class Sweep:
         prompt = timed(prompt, self._client.object_info)
         return (self._trial(reseeded(prompt, offset)) for offset in range(self._seeds))
 
-    def _trial(self, prompt: Prompt) -> Result:
+    def _trial(self, prompt: Prompt, warms_up: bool = True) -> Result:
         devices = [device["name"] for device in self._client.system["devices"]]
         key = hashlib.sha256(json.dumps([prompt, devices], sort_keys=True).encode()).hexdigest()
         folder = self._folder / "trials" / key[:16]
         if not (folder / RESULT_FILE).is_file():
             shutil.rmtree(folder, ignore_errors=True)  # one that was cut short
-            if not self._warm:
+            if warms_up and not self._warm:
                 self._client.execute(prompt, self._timeout)
                 self._warm = True
             run_prompt(self._client, prompt, folder, self._timeout, every_node=False)

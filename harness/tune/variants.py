@@ -11,16 +11,18 @@ from ..errors import HarnessError
 from ..graphs.edits import CACHE_NODES, bypassed, is_link
 
 AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
+PROFILE, LEARN = "Auto Cache with a profile", "SlipstreamLearnProfile"
 NODES = {
     AUTO: "SlipstreamAutoCache",
+    PROFILE: "SlipstreamAutoCache",
     "Cache-DiT": "SlipstreamCacheDiT",
     "TeaCache": "SlipstreamTeaCache",
     "EasyCache": "EasyCache",
     "LazyCache": "LazyCache",
 }
-EVERY_CACHE = {*CACHE_NODES, *NODES.values(), "DemoInputCopy"}
+EVERY_CACHE = {*CACHE_NODES, *NODES.values(), LEARN, "DemoInputCopy"}
 METHODS = (*NODES, FEWER, MULTISTEP)
-SPEEDUPS = (1.5, 2, 3, 4)
+SPEEDUPS, PROFILE_SPEEDUPS = (1.5, 2, 3, 4), (1.5, 2, 3, 4, 5, 6)
 STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")
 # The inputs through which primitives, switches and math nodes pass a value on.
 PASSES_ON = re.compile(r"value|int|number|on_true|on_false|values\.\w+|any_\d+")
@@ -37,7 +39,8 @@ class Variant:
         return " ".join([self.method, *(f"{key}={value}" for key, value in self.settings.items())])
 
 
-def variants() -> Iterator[Variant]:
+def variants(profile: str) -> Iterator[Variant]:
+    yield from (Variant(PROFILE, {"speedup": s, "profile": profile}) for s in PROFILE_SPEEDUPS)
     for method in (AUTO, FEWER, MULTISTEP):
         yield from (Variant(method, {"speedup": speedup}) for speedup in SPEEDUPS)
     yield Variant("Cache-DiT")

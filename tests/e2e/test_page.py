@@ -231,6 +231,28 @@ def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
     comfy.screenshot("nothing-skipped")
 
 
+def test_learning_draws_the_fidelity_to_expect(comfy, demo):
+    learn, name = "SlipstreamLearnProfile", f"page {next(seeds)}"
+    workflow = demo("flux_profile_learn", 12)
+    ui_node(workflow, learn)["widgets_values"] = [name]
+    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 2
+    ui_node(workflow, "KSampler")["widgets_values"][1] = "increment"
+    comfy.load(workflow)
+    comfy.look_at(learn)
+    comfy.queue()
+    expect(comfy.panel(learn)).to_contain_text("learned from 2 pictures")
+    expect(comfy.panel(learn).locator("circle")).to_have_count(0)
+    (run,) = runs_of(comfy.queue())
+    points = run["learning"]["expected"]
+    expect(comfy.panel(learn).locator("circle")).to_have_count(len(points))
+    dots = [dot.bounding_box() for dot in comfy.panel(learn).locator("circle").all()]
+    assert len(dots) > 1
+    assert [dot["x"] for dot in dots] == sorted(dot["x"] for dot in dots)
+    assert (dots[0]["y"] < dots[-1]["y"]) == (points[0]["psnr"] > points[-1]["psnr"])
+    expect(comfy.panel(learn).locator("svg")).to_contain_text(f"{points[-1]['speedup']:.1f}")
+    comfy.screenshot("learning")
+
+
 @pytest.mark.classic_is_enough
 def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
     workflow = demo("flux_cache_dit")

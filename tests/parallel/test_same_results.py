@@ -2,6 +2,7 @@
 
 import inspect
 
+import folder_paths
 import nodes
 import pytest
 import torch
@@ -14,7 +15,7 @@ from slipstream.runtime.models.families.wan import Wan
 from slipstream.runtime.models.registry import FAMILIES
 from slipstream.runtime.models.shard_plan import PerToken, ShardPlan
 from support import patches
-from support.models import auto_cache, cache_dit, empty_latent, sample, teacache
+from support.models import auto_cache, cache_dit, empty_latent, learning, sample, teacache
 from support.parallel import alone, assert_close, spread, workers_of
 
 pytestmark = pytest.mark.usefixtures("two")
@@ -241,3 +242,14 @@ def test_a_new_shard_plan_is_only_data(attention):
     finally:
         FAMILIES.remove(Toy)
     assert (error < 1e-5) == bool(attention)
+
+
+@pytest.mark.parametrize("cfg_parallel", [False, True])
+def test_a_profile_is_learned_and_applied(cfg_parallel, tmp_path, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "slipstream", ([str(tmp_path)], set()))
+    model = spread("wan", cfg_parallel=cfg_parallel)
+    assert job(learning(model), steps=8, seed=1).equals(job(model, steps=8, seed=1))
+    ours, expected = (job(auto_cache(m, 2, "p"), steps=8) for m in (model, alone("wan")))
+    assert ours.message == expected.message
+    assert "(profile 'p'" in ours.message and len(ours.reused_steps) == 4
+    assert_close(ours, expected, 1e-3)

@@ -10,6 +10,7 @@ from slipstream.harness.benchmarks import sampling
 from slipstream.harness.demo import architectures
 from slipstream.nodes.auto_cache import ApplyAutoCache
 from slipstream.nodes.cache_dit import ApplyCacheDiT
+from slipstream.nodes.learn_profile import LearnProfile
 from slipstream.nodes.step_timing import StepTiming
 from slipstream.nodes.teacache import ApplyTeaCache
 from slipstream.runtime.reporting import journal
@@ -112,5 +113,14 @@ def sample(model, steps=6, latent=None, **options):
     return Sampled(result, len(ran), runs[-1] if runs else None)
 
 
-def auto_cache(model, speedup=2.0):
-    return ApplyAutoCache.execute(model, speedup)[0]
+def auto_cache(model, speedup=2.0, profile=""):
+    return ApplyAutoCache.execute(model, speedup, profile)[0]
+
+
+def learning(model, name="p"):
+    return LearnProfile.execute(model, name)[0]
+
+
+def learn(model, steps, name="p", queues=2, **job):
+    """Returns the last run."""
+    return [sample(learning(model, name), steps, seed=100 + i, **job) for i in range(queues)][-1]

@@ -45,7 +45,9 @@ class Cell:
     fewer_steps: Score
     easycache: Score | None
     profile: Score | None = None
-    fewer_steps_as_profile: Score | None = None  # a profile may do less work than the default
+    # The default policy computes more than it was asked to where its forecasts fail.
+    profile_at_same_work: Score | None = None
+    fewer_steps_as_profile: Score | None = None
 
     @property
     def margin(self) -> float:
@@ -53,8 +55,8 @@ class Cell:
 
     @property
     def profile_margin(self) -> float:
-        """Over the default policy."""
-        return self.profile.psnr - self.auto_cache.psnr if self.profile else 0.0
+        """Over the default policy, at the work that that did."""
+        return (self.profile_at_same_work or self.auto_cache).psnr - self.auto_cache.psnr
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,20 @@ def measure(
 def _with_profile(setting: Setting, plain: Sampled, cells: list[Cell]) -> list[Cell]:
     job, scored = subject(setting.model), []
     with learned_profile(setting, job) as name:
+
+        def run(speedup: float) -> Sampled:
+            return sampled(setting, ApplyAutoCache.execute(job.model, max(1, speedup), name)[0])
+
         for cell in cells:
-            ours = sampled(setting, ApplyAutoCache.execute(job.model, cell.speedup, name)[0])
-            score, fewer = ours.against(plain), cell.fewer_steps
-            if score.work_ratio != fewer.work_ratio:
+            ours = run(cell.speedup)
+            score = same = ours.against(plain)
+            fewer = cell.fewer_steps
+            if score.work_ratio != cell.auto_cache.work_ratio:
+                same = run(cell.auto_cache.work_ratio).against(plain)
                 fewer = fewer_steps(setting, plain, ours.calls)
-            scored.append(replace(cell, profile=score, fewer_steps_as_profile=fewer))
+            scored.append(
+                replace(
+                    cell, profile=score, profile_at_same_work=same, fewer_steps_as_profile=fewer
+                )
+            )
     return scored

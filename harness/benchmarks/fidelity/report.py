@@ -24,10 +24,13 @@ def report(cells: list[Cell]) -> str:
 
 
 def profile_report(cells: list[Cell]) -> str:
-    cells, names = [cell for cell in cells if cell.profile], ["Profile", "Default", "Fewer steps"]
+    cells = [cell for cell in cells if cell.profile]
+    names = ["Profile", "Fewer steps", "Default", "Profile at the default's work"]
 
     def figures(own: list[Cell]) -> list[str]:
-        rows = [(cell.profile, cell.auto_cache, cell.fewer_steps_as_profile) for cell in own]
+        rows = [
+            (c.profile, c.fewer_steps_as_profile, c.auto_cache, c.profile_at_same_work) for c in own
+        ]
         return [_text(_mean(list(column))) for column in zip(*rows, strict=True)]
 
     each = [
@@ -46,9 +49,10 @@ def profile_report(cells: list[Cell]) -> str:
         [
             markdown_table(["Setting", "speedup", *names, "Margin"], each),
             markdown_table(["Model", "Cells", *names, "Losses", "Worst margin"], summary),
-            f"PSNR in dB against the plain run, a mean over pictures, each capped at {HIGHEST_DB:g}."
-            " In brackets, how much less work was done. Margins are the profile's over the default "
-            "policy, and fewer steps do the profile's work. Samplers that add noise take no profile.",
+            "PSNR in dB against the plain run, a mean over pictures, each capped at "
+            f"{HIGHEST_DB:g}. In brackets, how much less work was done. Margins are the profile's "
+            "over the default policy at the same work, and fewer steps do the profile's work. "
+            "Samplers that add noise take no profile.",
         ]
     )
 

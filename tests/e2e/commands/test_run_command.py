@@ -21,7 +21,7 @@ def test_every_example_runs_and_skips(run_json, workflow):
     code, result = run_json(workflow, "--demo-models")
     assert code == 0, result
     cached = [run for run in result["runs"] if run["cache"]]
-    assert cached
+    assert cached or result["runs"][0]["learning"]["learned"]
     assert all(run["calls_reused"] > 0 for run in cached)
     files = [Path(result["folder"], output["file"]) for output in result["outputs"]]
     assert {file.suffix for file in files} in ({".json", ".png"}, {".json", ".webp"})

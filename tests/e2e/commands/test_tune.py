@@ -160,3 +160,24 @@ def test_stored_and_bad_calibrations(run_with_calibration, tmp_path):
         "newer.json is not a calibration that this"
         in run_with_calibration(tmp_path / "newer.json")[1]["error"]
     )
+
+
+def test_tune_learns_a_profile_and_hands_it_over(capsys, tmp_path):
+    """On servers of its own, so that the profile has to travel."""
+    output, models = tmp_path / "tune", tmp_path / "models"
+    flags = ["--seeds", "2", "--method", "Auto Cache with a profile", "--min-psnr", "35", "--cpu"]
+    workflow = str(WORKFLOWS / "flux_teacache.json")
+    assert run_command(["tune", workflow, *SMALL, *flags, "--output", str(output)]) == 0
+    (profile,) = output.glob("tune-*.json")
+    assert f"It needs the profile {profile}" in capsys.readouterr().out
+    trials = [json.loads(p.read_bytes())["runs"][0] for p in output.glob("trials/*/run.json")]
+    learned = {run["settings"]["seed"] for run in trials if run.get("learning")}
+    scored = {run["settings"]["seed"] for run in trials if run["cache"]}
+    assert (len(learned), len(scored), learned & scored) == (4, 2, set())
+    own = json.loads((output / "fastest_workflow.json").read_bytes())
+    assert ui_node(own, "SlipstreamAutoCache")["widgets_values"][1] == profile.stem
+    (models / "slipstream").mkdir(parents=True)
+    shutil.copy(profile, models / "slipstream")
+    place = ["--models", str(models), "--output", str(tmp_path / "run"), "--cpu"]
+    assert run_command(["run", str(output / "fastest_workflow.json"), *SMALL, *place]) == 0
+    assert f"(profile '{profile.stem}', learned from 4 pictures)" in capsys.readouterr().out

@@ -1,0 +1,21 @@
+"""Learns a profile for a workflow, on seeds that nothing is scored on."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..api.client import Prompt
+from .variants import LEARN, before_samplers, reseeded
+
+QUEUES, FIRST_SEED_OFFSET = 4, 1000
+
+
+def profile_name(prompt: Prompt) -> str:
+    """One for each workflow, so that a sweep resumes and adds to no profile of the user's."""
+    return "tune-" + hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def learning_prompts(prompt: Prompt, name: str, object_info: dict[str, Any]) -> Iterator[Prompt]:
+    learning = before_samplers(prompt, LEARN, {"name": name}, object_info)
+    return (reseeded(learning, FIRST_SEED_OFFSET + queue) for queue in range(QUEUES))

@@ -1,0 +1,27 @@
+"""GET /slipstream/profile?name=NAME gives a profile's file, so that the harness can keep it."""
+
+from typing import TYPE_CHECKING
+
+from ..runtime.methods.auto_cache import profile_files
+from ..runtime.reporting.events import prompt_server
+
+if TYPE_CHECKING:
+    from aiohttp.web import Request, Response
+
+
+def register_routes() -> None:
+    if server := prompt_server():
+        server.routes.get("/slipstream/profile")(_profile)
+
+
+async def _profile(request: "Request") -> "Response":
+    from aiohttp import web  # ComfyUI as a library has no server
+
+    name = request.query.get("name", "")
+    try:
+        if profile_files.read(name) is None:
+            return web.Response(status=404, text="There is no such profile.")
+    except ValueError as error:
+        return web.Response(status=400, text=str(error))
+    body = profile_files.path_of(name).read_bytes()
+    return web.Response(body=body, content_type="application/json")

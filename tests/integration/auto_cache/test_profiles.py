@@ -1,0 +1,258 @@
+"""Learning a profile, and sampling with it."""
+
+import comfy.samplers
+import pytest
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_extras.nodes_easycache import EasyCacheNode
+from comfy_extras.nodes_model_advanced import ModelSamplingFlux
+
+from slipstream.cache_backends.profiles import bands
+from slipstream.cache_backends.profiles.recording import PathRecorder
+from slipstream.harness.benchmarks.sampling import random_text
+from support import patches
+from support.diffusers_twins import demo_model
+from support.models import auto_cache, empty_latent, learn, learning, sample, shared_model, teacache
+from support.zoo import job_for, specimen_model
+
+pytestmark = pytest.mark.usefixtures("profiles")
+WITHOUT_NOISE = [
+    *("euler", "heun", "heunpp2", "dpm_2", "lms", "dpm_fast", "dpmpp_2m", "ipndm", "ipndm_v"),
+    *("deis", "res_multistep", "gradient_estimation", "exp_heun_2_x0", "ddim", "uni_pc"),
+    *("uni_pc_bh2", "euler_cfg_pp", "dpmpp_2m_cfg_pp", "res_multistep_cfg_pp"),
+]
+
+
+def real_evaluations(result):
+    return result.run["calls"] - result.run["calls_reused"]
+
+
+def uses_the_profile(result):
+    return "(profile 'p'" in result.message and not result.run["cache"]["warning"]
+
+
+@pytest.mark.parametrize("sampler", [s for s in WITHOUT_NOISE if s in comfy.samplers.SAMPLER_NAMES])
+def test_every_sampler_without_noise_is_learned_exactly_and_served(sampler):
+    model, job = shared_model("flux"), {"sampler": sampler, "cfg": 1.5}
+    plain, learned = sample(model, 10, seed=101, **job), learn(model, 10, **job)
+    assert learned.equals(plain)
+    report, per_evaluation = learned.run["learning"], plain.blocks / len(learned.calls)
+    assert learned.blocks == plain.blocks + report["extra_evaluations"] * per_evaluation
+    assert plain.blocks < learned.blocks <= 2 * plain.blocks
+    plain, fast = sample(model, 10, **job), sample(auto_cache(model, 2, "p"), 10, **job)
+    assert uses_the_profile(fast)
+    assert real_evaluations(fast) == fast.run["calls"] // 2 == fast.blocks / per_evaluation
+    assert fast.error(plain) < sample(model, 5, **job).error(plain)
+
+
+def test_learning_gives_the_plain_picture_in_either_precision(model):
+    assert learn(model, 6, queues=1, cfg=3).equals(sample(model, 6, seed=100, cfg=3))
+
+
+def test_a_figure_comes_only_from_a_picture_that_was_new():
+    model = shared_model("flux")
+    first = learn(model, 12, queues=1).run["learning"]
+    assert (first["pictures"], first["expected"], first["more_runs_help"]) == (1, [], True)
+    again = learn(model, 12, queues=1).run["learning"]
+    assert (again["pictures"], again["expected"], again["extra_evaluations"]) == (1, [], 0)
+    assert "Change the seed" in again["message"]
+    plain = sample(model, 12, seed=5)
+    before = {s: sample(auto_cache(model, s, "p"), 12, seed=5) for s in (1.3, 1.7, 2, 3, 4)}
+    second = sample(learning(model), 12, seed=5).run["learning"]
+    assert second["pictures"] == 2 and "had not learned from" in second["message"]
+    assert second["expected"]
+    for point in second["expected"]:
+        error = (before[point["speedup"]].latent - plain.latent).square().mean()
+        psnr = 10 * ((plain.latent.max() - plain.latent.min()) ** 2 / error).log10()
+        assert point["psnr"] == pytest.approx(min(float(psnr), 80), abs=0.3)
+
+
+def test_it_says_when_more_runs_add_little():
+    model = shared_model("flux")
+    assert learn(model, 8, queues=2).run["learning"]["more_runs_help"]
+    assert "More will add little" in learn(model, 8, queues=10).run["learning"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "speedup", "real"), [(8, 2, 4), (4, 2, 2), (20, 5, 4), (4, 9, 2)]
+)
+def test_the_floor_of_six_evaluations_goes(steps, speedup, real):
+    model = shared_model("wan")
+    learn(model, steps)
+    fast = sample(auto_cache(model, speedup, "p"), steps)
+    assert real_evaluations(fast) == real
+    assert ("held back" in fast.message) == (speedup == 9)
+
+
+def test_applying_changes_nothing_and_repeats(profiles):
+    model = shared_model("wan")
+    learn(model, 12)
+    stored = (profiles / "p.json").read_bytes()
+    patched = auto_cache(model, 3, "p")
+    first = sample(patched, 12)
+    assert first.equals(sample(patched, 12))
+    assert first.equals(sample(auto_cache(model, 3, " p.json "), 12))
+    assert (profiles / "p.json").read_bytes() == stored
+
+
+@pytest.mark.parametrize("cache_is_first", [True, False])
+def test_a_cache_is_off_while_it_learns(cache_is_first):
+    model = shared_model("wan")
+    both = learning(teacache(model)) if cache_is_first else teacache(learning(model))
+    result = sample(both, 8)
+    assert result.equals(sample(model, 8))
+    assert "cache on this model is off" in result.run["learning"]["message"]
+
+
+def test_a_later_easycache_stops_learning_and_an_earlier_one_is_removed(profiles):
+    def easycache(model):
+        return EasyCacheNode.execute(model, 5.0, 0.1, 0.9, False)[0]
+
+    model = shared_model("wan")
+    assert "put EasyCache" in sample(easycache(learning(model)), 8).run["learning"]["message"]
+    assert not (profiles / "p.json").exists()
+    assert sample(learning(easycache(model)), 8).equals(sample(model, 8))
+
+
+def test_one_profile_serves_both_experts():
+    high, low = shared_model("wan22_i2v", seed=1), shared_model("wan22_i2v", seed=2)
+
+    def two_stages(patch, seed, half=8):
+        first = sample(patch(high), 2 * half, seed=seed, last_step=half)
+        return first, sample(
+            patch(low), 2 * half, first.latent, start_step=half, disable_noise=True
+        )
+
+    for seed in (1, 2):
+        two_stages(learning, seed)
+    fast, plain = two_stages(lambda m: auto_cache(m, 2, "p"), 0), two_stages(lambda m: m, 0)
+    assert all(uses_the_profile(stage) and real_evaluations(stage) == 4 for stage in fast)
+    assert fast[1].error(plain[1]) < 0.5 * two_stages(lambda m: m, 0, 4)[1].error(plain[1])
+
+
+@pytest.mark.parametrize(("pixels", "steps"), [(256, 20), (1280, 20), (1024, 18), (1024, 24)])
+def test_a_nearby_schedule_is_served(pixels, steps):
+    model, job = demo_model("flux"), {"latent": torch.zeros(4, 16, 12, 12)}
+    learn(model, 20, **job)
+    (near,) = ModelSamplingFlux().patch(model, 1.15, 0.5, pixels, pixels)
+    plain, fast = sample(near, steps, **job), sample(auto_cache(near, 3, "p"), steps, **job)
+    assert uses_the_profile(fast)
+    assert fast.error(plain) < sample(auto_cache(near, 3), steps, **job).error(plain)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "job", "cause"),
+    [
+        ("wan", "other", {}, "there is no other.json in models/slipstream"),
+        ("flux", "p", {}, "on another model"),
+        ("wan", "p", {"sampler": "dpmpp_2m"}, "with euler, and this is dpmpp_2m"),
+        ("wan", "p", {"denoise": 0.3}, "on other sigmas"),
+        ("wan", "p", {"scheduler": "karras"}, "on other sigmas"),
+        ("wan", "p", {"cfg": 4.0}, "at cfg 1.0, and this is 4.0"),
+        ("wan", "p", {"sampler": "euler_ancestral"}, "no earlier step can foretell"),
+    ],
+)
+def test_where_it_does_not_fit_the_default_policy_runs_and_says_why(kind, name, job, cause):
+    learn(shared_model("wan"), 14, queues=1)
+    ours, default = (sample(auto_cache(shared_model(kind), 2, n), 14, **job) for n in (name, ""))
+    assert ours.equals(default)
+    assert cause in ours.message
+    assert ours.run["cache"]["warning"]
+
+
+def test_a_sampler_that_adds_noise_is_not_learned(profiles):
+    model, job = shared_model("wan"), {"sampler": "euler_ancestral"}
+    result = learn(model, 8, queues=1, **job)
+    assert result.equals(sample(model, 8, seed=100, **job))
+    assert "adds fresh noise" in result.run["learning"]["message"]
+    assert not profiles.exists()
+
+
+def wavering(model):
+    def waver(apply, call):
+        denoised = apply(call["input"], call["timestep"], **call["c"])
+        return denoised + torch.sin(9 * call["timestep"][0]) * patches.seeded(*denoised.shape).to(
+            denoised
+        )
+
+    model = model.clone()
+    model.set_model_unet_function_wrapper(waver)
+    return model
+
+
+def cfg_drops(model):
+    def drop(executor, x, sigma, *args):
+        guider = executor.class_obj
+        cfg, guider.cfg = guider.cfg, guider.cfg if float(sigma[0]) > 0.8 else 1.0
+        try:
+            return executor(x, sigma, *args)
+        finally:
+            guider.cfg = cfg
+
+    return patches.wrapped(model, drop, WrappersMP.PREDICT_NOISE)
+
+
+@pytest.mark.parametrize(("patch", "cause"), [(wavering, "missed by"), (cfg_drops, "unlike in")])
+def test_it_leaves_the_profile_in_mid_run_unless_that_was_learned(patch, cause):
+    model, job = shared_model("wan"), {"cfg": 4.0}
+    learn(model, 24, **job)
+    plain, fast = (
+        sample(patch(model), 24, **job),
+        sample(auto_cache(patch(model), 3, "p"), 24, **job),
+    )
+    assert "left the profile" in fast.message and cause in fast.message
+    assert fast.error(plain) < sample(patch(model), real_evaluations(fast), **job).error(plain)
+    learn(patch(model), 24, "changed", **job)
+    fast = sample(auto_cache(patch(model), 3, "changed"), 24, **job)
+    assert (real_evaluations(fast), fast.run["cache"]["warning"]) == (8, False)
+    assert fast.error(plain) < 0.5 * sample(patch(model), 8, **job).error(plain)
+
+
+@pytest.mark.parametrize("softness", [0, 0.3])
+def test_inpainting_and_img2img(softness):
+    model, image = demo_model("flux"), patches.seeded(2, 16, 12, 12) * 0.3
+    mask = torch.zeros(2, 1, 12, 12)
+    mask[..., 3:], mask[..., 3] = 1, 1 - softness
+    job = {"latent": image, "noise_mask": mask, "denoise": 0.8}
+    assert learn(model, 16, queues=3, **job).equals(sample(model, 16, seed=102, **job))
+    plain, fast = sample(model, 16, **job), sample(auto_cache(model, 3, "p"), 16, **job)
+    assert uses_the_profile(fast)
+    torch.testing.assert_close(fast.latent[..., :3], plain.latent[..., :3], rtol=0, atol=1e-4)
+    assert fast.error(plain) < 0.5 * sample(model, 5, **job).error(plain)
+
+
+def test_packed_audio_and_video_each_have_their_own_mix(profiles):
+    model, job = specimen_model("LTX-2"), job_for("LTX-2")
+    assert learn(model, 12, **job).equals(sample(model, 12, seed=101, **job))
+    assert '"bands":4' in (profiles / "p.json").read_text()
+    plain, fast = sample(model, 12, **job), sample(auto_cache(model, 3, "p"), 12, **job)
+    assert uses_the_profile(fast)
+    assert fast.error(plain) < 0.5 * sample(model, 4, **job).error(plain)
+
+
+def test_a_prompts_range_is_learned():
+    model = shared_model("flux")
+    halves = random_text(1, end_percent=0.4) + random_text(3, start_percent=0.4001)
+    learn(model, 16, positive=halves)
+    plain, fast = (sample(m, 16, positive=halves) for m in (model, auto_cache(model, 2, "p")))
+    assert uses_the_profile(fast)
+    assert fast.error(plain) < 0.5 * sample(model, 8, positive=halves).error(plain)
+    assert "other ranges" in sample(auto_cache(model, 2, "p"), 16).message
+
+
+def test_learning_keeps_only_a_sample_of_each_step(monkeypatch):
+    monkeypatch.setattr(bands, "SAMPLE_SIZE", 2000)
+    model, held, statistics = shared_model("wan"), [], PathRecorder.statistics
+
+    def watch(self, pictures):
+        held.extend(t for kept in self.samples for t in (*kept.latent, *kept.velocity))
+        return statistics(self, pictures)
+
+    monkeypatch.setattr(PathRecorder, "statistics", watch)
+    latent = empty_latent(model, side=32)
+    learn(model, 12, latent=latent)
+    assert {t.device.type for t in held} == {"cpu"}
+    assert max(t.untyped_storage().nbytes() for t in held) == 2000 * 4 < latent.nbytes / 10
+    plain, fast = sample(model, 12, latent), sample(auto_cache(model, 3, "p"), 12, latent)
+    assert uses_the_profile(fast)
+    assert fast.error(plain) < 0.5 * sample(model, 4, latent).error(plain)
