@@ -1,5 +1,5 @@
 // The page's Replace Node copies another pack's widgets by position, and as they are. Once the
-// user has accepted it, this gives the new node the values that nodes/old_nodes.py works out.
+// user has accepted it, this gives the new node the values that nodes/other_packs/old_nodes.py works out.
 import { api } from "../../scripts/api.js";
 
 const replacements = new WeakMap(); // for each graph, by node id

@@ -1,6 +1,7 @@
 """How much of the skipped blocks' time the caches deliver, and what they cost when they miss."""
 
 import logging
+import time
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from ...cache_backends.auto.config import AutoCacheConfig
 from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.teacache import TeaCacheConfig
+from ...nodes.auto_cache import ApplyAutoCache
+from ...nodes.learn_profile import LearnProfile
 from ...runtime.methods.auto_cache.method import AutoCacheMethod
 from ...runtime.methods.cache import with_cache
 from ...runtime.methods.cache_dit import CacheDiTMethod
@@ -21,16 +24,38 @@ from ...runtime.reporting.records import RunReport
 from ...runtime.sampling.plan import with_method
 from ..console import markdown_table, say
 from ..demo import architectures
-from .sampling import job, loaded
+from .sampling import job, loaded, sample, temporary_profile_folder
 from .stopwatch import Job, speedups
 
 STEPS = 12
-AUTO_2 = "Auto Cache, 2"
+AUTO_2, PROFILE_4 = "Auto Cache, 2", "Auto Cache with a profile, 4"
+MOST_PLANNING_SECONDS, PLANNED_STEPS = 1.0, 50
 LEAST_EFFICIENCY, LEAST_FOR_AUTO = 0.92, 0.95
 MOST_OVERHEAD = {"timing": 0.01, "TeaCache, never hits": 0.02, "Cache-DiT, never hits": 0.02}
 
 
-def _variants(model: Any) -> dict[str, Any]:
+def _with_profile(model: Any, latent: torch.Tensor, steps: int, speedup: float) -> Any:
+    with temporary_profile_folder():
+        for seed in (1, 2):
+            sample(LearnProfile.execute(model, "benchmark")[0], latent, steps, seed=seed)
+        return ApplyAutoCache.execute(model, speedup, "benchmark")[0]
+
+
+def _planning_row() -> list[str]:
+    """A first run less a second one, which has the plan. A tiny model adds little noise."""
+    latent = torch.zeros(1, 16, 8, 8)
+    model = _with_profile(loaded(architectures.flux(double=1, single=1)), latent, PLANNED_STEPS, 2)
+    seconds = []
+    for _ in range(2):
+        started = time.perf_counter()
+        sample(model, latent, PLANNED_STEPS)
+        seconds.append(time.perf_counter() - started)
+    planning, name = seconds[0] - seconds[1], f"Choosing half of {PLANNED_STEPS} evaluations"
+    met = "yes" if planning < MOST_PLANNING_SECONDS else "NO"
+    return ["Any", name, "", f"{planning:.2f} s", f"under {MOST_PLANNING_SECONDS:g} s", met]
+
+
+def _variants(model: Any, latent: torch.Tensor) -> dict[str, Any]:
     # Random weights have no natural threshold, so the limit on skips in a row sets the pattern.
     return {
         "plain": model,
@@ -42,6 +67,7 @@ def _variants(model: Any) -> dict[str, Any]:
             model, CacheDiTMethod(CacheDiTConfig(rdt=1e-9, warmup=1))
         ),
         AUTO_2: with_cache(model, AutoCacheMethod(AutoCacheConfig(2))),
+        PROFILE_4: _with_profile(model, latent, STEPS, 4),
         "TeaCache": with_cache(model, TeaCacheMethod(TeaCacheConfig(rel_l1_thresh=10))),
         "Cache-DiT": with_cache(model, CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=2))),
         "Cache-DiT, TaylorSeer": with_cache(
@@ -59,7 +85,7 @@ def _row(name: str, speedup: float, run: RunReport) -> list[str]:
         met = ratio == 1 and overhead <= MOST_OVERHEAD[name]
     else:
         measured = f"{speedup:.2f}x, {speedup / ratio:.1%} of {ratio:.2f}x"
-        least = LEAST_FOR_AUTO if name == AUTO_2 else LEAST_EFFICIENCY
+        least = LEAST_FOR_AUTO if name in (AUTO_2, PROFILE_4) else LEAST_EFFICIENCY
         target = f"at least {least:.0%}"
         met = ratio > 1 and speedup / ratio >= least
     blocks = f"{run['blocks_run']} of {run['blocks_total']}"
@@ -84,7 +110,7 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
         say(f"Measuring {family}")
         jobs: dict[str, Job] = {
             name: job(model, torch.zeros(shape), STEPS)
-            for name, model in _variants(loaded(build())).items()
+            for name, model in _variants(loaded(build()), torch.zeros(shape)).items()
         }
         runs = {}
         for name in list(jobs)[1:]:  # warms up, too
@@ -93,6 +119,7 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
         measured = speedups(jobs, rounds, clock.wait)
         for name, run in runs.items():
             rows.append([family, *_row(name, measured[name], run)])
+    rows.append(_planning_row())
     print(markdown_table(["Model", "Variant", "Blocks run", "Measured", "Target", "Met"], rows))
     print(
         f"\nRandom weights of width {width}, {(side // 2) ** 2} tokens, {STEPS} euler steps, "

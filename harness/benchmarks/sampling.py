@@ -1,14 +1,17 @@
 """Loading a network and sampling from it with ComfyUI's own code, in this process."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import comfy.sample
 import comfy.sd
+import folder_paths
 import torch
 
+from ...runtime.methods.folder import FOLDER
 from ..demo import architectures
 from ..demo.standins.words import TEXT_WIDTH
 from .stopwatch import Job
@@ -20,6 +23,17 @@ def loaded(network: Any) -> Any:
         path = Path(scratch, "random.safetensors")
         architectures.save(network, path)
         return comfy.sd.load_diffusion_model(str(path))
+
+
+@contextmanager
+def temporary_profile_folder() -> Iterator[None]:
+    """So that a benchmark leaves nothing among the user's models."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder_paths.add_model_folder_path(FOLDER, scratch, is_default=True)
+        try:
+            yield
+        finally:
+            folder_paths.folder_names_and_paths[FOLDER][0].remove(scratch)
 
 
 def random_text(seed: int, tokens: int = 8, **extras: Any) -> list[Any]:

@@ -1,15 +1,11 @@
 """Learns a profile for a setting, with the nodes, on other seeds and prompts than are scored."""
 
-import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import folder_paths
-
 from ....nodes.learn_profile import LearnProfile
-from ....runtime.methods.folder import FOLDER
-from ..sampling import sample
+from ..sampling import sample, temporary_profile_folder
 from .subjects import Setting, Subject
 
 QUEUES, FIRST_SEED = 4, 1000
@@ -19,20 +15,16 @@ QUEUES, FIRST_SEED = 4, 1000
 def learned_profile(setting: Setting, job: Subject) -> Iterator[str]:
     """Its name. The file is in a temporary folder."""
     name = uuid.uuid4().hex
-    with tempfile.TemporaryDirectory() as scratch:
-        folder_paths.add_model_folder_path(FOLDER, scratch, is_default=True)
-        try:
-            model = LearnProfile.execute(job.model, name)[0]
-            for queue in range(QUEUES):
-                one = job.for_learning(queue)
-                sample(
-                    *(model, one.latent, setting.steps),
-                    *(one.conditioning(), one.conditioning(negative=True)),
-                    seed=FIRST_SEED + QUEUES * setting.seed + queue,
-                    cfg=job.cfg,
-                    sampler=setting.sampler,
-                    scheduler=setting.scheduler,
-                )
-            yield name
-        finally:
-            folder_paths.folder_names_and_paths[FOLDER][0].remove(scratch)
+    with temporary_profile_folder():
+        model = LearnProfile.execute(job.model, name)[0]
+        for queue in range(QUEUES):
+            one = job.for_learning(queue)
+            sample(
+                *(model, one.latent, setting.steps),
+                *(one.conditioning(), one.conditioning(negative=True)),
+                seed=FIRST_SEED + QUEUES * setting.seed + queue,
+                cfg=job.cfg,
+                sampler=setting.sampler,
+                scheduler=setting.scheduler,
+            )
+        yield name
