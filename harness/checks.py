@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
     pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider", *arguments)
     in_process = ("tests/integration", "tests/parity")
-    slowest = ("tests/e2e/test_install.py", "tests/e2e/test_page.py")
+    slowest = ("tests/e2e/test_install.py", "tests/e2e/page")
     on_older = in_process if arguments else ("tests/integration", "-k", ON_OLDER_COMFYUI)
     older = [version for version in PINNED if version != DEFAULT_VERSION]
     checks: list[Callable[[], bool]] = [

@@ -5,7 +5,7 @@ from ..cache_backends.auto.config import AutoCacheConfig
 from ..runtime.methods.auto_cache import profile_files
 from ..runtime.methods.auto_cache.method import AutoCacheMethod
 from ..runtime.methods.cache import with_cache
-from .inputs import CATEGORY
+from .inputs import CACHE_WORDS, CATEGORY
 
 
 class ApplyAutoCache(io.ComfyNode):
@@ -15,6 +15,7 @@ class ApplyAutoCache(io.ComfyNode):
             node_id="SlipstreamAutoCache",
             display_name="Apply Auto Cache",
             category=CATEGORY,
+            search_aliases=[*CACHE_WORDS, "easycache", "magcache"],
             description="Samples as much faster as you ask, by forecasting whole steps and "
             "correcting the forecasts afterwards. Lossy. Works on any model.",
             inputs=[

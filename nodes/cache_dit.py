@@ -6,7 +6,7 @@ from comfy_api.latest import io
 from ..cache_backends.cache_dit import CALIBRATORS, SCM_POLICIES, SCM_PRESETS, CacheDiTConfig
 from ..runtime.methods.cache import with_cache
 from ..runtime.methods.cache_dit import CacheDiTMethod
-from .inputs import CATEGORY, cache_device, window
+from .inputs import CACHE_WORDS, CATEGORY, cache_device, window
 
 DEFAULTS = CacheDiTConfig()
 
@@ -36,6 +36,7 @@ class ApplyCacheDiT(io.ComfyNode):
             node_id="SlipstreamCacheDiT",
             display_name="Apply Cache-DiT (Fn/Bn/warmup/rdt)",
             category=CATEGORY,
+            search_aliases=[*CACHE_WORDS, "first block cache", "fbcache"],
             description="Samples faster by running the first blocks, and skipping the rest when "
             "those barely changed. Lossy: a higher rdt is faster and less faithful.",
             inputs=[

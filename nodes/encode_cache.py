@@ -5,7 +5,8 @@ from comfy_execution.graph_utils import ExecutionBlocker
 
 from ..cache_backends.libraries import CACHETOOLS, XXHASH
 from ..runtime.reporting import journal
-from .inputs import CATEGORY
+from ..runtime.reporting.graph import NodeOrigin
+from .inputs import CATEGORY, SPEED_WORDS
 
 DEFAULT_SIZE_MB = 1024
 
@@ -17,6 +18,7 @@ class EncodeCache(io.ComfyNode):
             node_id="SlipstreamEncodeCache",
             display_name="Per-Image Encode Cache",
             category=CATEGORY,
+            search_aliases=[*SPEED_WORDS, "vae cache", "reference images"],
             description="Remembers each image that these encoders have encoded, so that changing "
             "one reference image, or the prompt, encodes only what is new. Lossless.",
             inputs=[
@@ -60,12 +62,12 @@ class EncodeCache(io.ComfyNode):
         encoders = {"vae": vae, "clip": clip, "clip_vision": clip_vision}
         if all(encoder is None for encoder in encoders.values()):
             raise ValueError("Per-Image Encode Cache needs a vae, a clip or a clip_vision.")
-        node = journal.executing_node()
-        store = store_for(node, max_size_mb * 1_000_000)
+        origin = NodeOrigin.of_executing_node()
+        store = store_for(journal.executing_node(), max_size_mb * 1_000_000)
         outputs = [
             _missing(name)
             if encoder is None
-            else cached_encoder(encoder, Lookup(store, node, name))
+            else cached_encoder(encoder, Lookup(store, origin, name))
             for name, encoder in encoders.items()
         ]
         return io.NodeOutput(*outputs)

@@ -4,9 +4,11 @@ from .auto_cache import ApplyAutoCache
 from .cache_dit import ApplyCacheDiT
 from .encode_cache import EncodeCache
 from .learn_profile import LearnProfile
+from .measure_fidelity import MeasureFidelity
 from .other_packs.replacements import register_replacements
-from .routes import register_routes
 from .sequence_parallel_loader import SequenceParallelLoader
+from .server.profiles import register_routes
+from .server.templates import register_titles
 from .step_timing import StepTiming
 from .teacache import ApplyTeaCache
 from .timing_report import TimingReport
@@ -15,6 +17,7 @@ from .timing_report import TimingReport
 class SlipstreamExtension(ComfyExtension):
     async def on_load(self) -> None:
         register_routes()
+        register_titles()
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
@@ -27,4 +30,5 @@ class SlipstreamExtension(ComfyExtension):
             ApplyAutoCache,
             EncodeCache,
             LearnProfile,
+            MeasureFidelity,
         ]

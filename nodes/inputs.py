@@ -5,6 +5,10 @@ import uuid
 from comfy_api.latest import io
 
 CATEGORY = "slipstream"
+# What people type into the node search.
+SPEED_WORDS = ("speed", "speed up", "fast", "faster", "accelerate", "optimize", "performance")
+CACHE_WORDS = (*SPEED_WORDS, "cache", "wavespeed", "skip steps")
+MEASURING_WORDS = ("benchmark", "speed", "measure", "performance")
 
 
 def cache_device(optional: bool = False) -> io.Combo.Input:

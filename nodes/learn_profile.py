@@ -5,7 +5,7 @@ from ..runtime.methods.auto_cache.learning import LearningMethod
 from ..runtime.methods.auto_cache.profile_files import clean_name
 from ..runtime.sampling import core_caches
 from ..runtime.sampling.plan import with_method
-from .inputs import CATEGORY
+from .inputs import CATEGORY, SPEED_WORDS
 
 
 class LearnProfile(io.ComfyNode):
@@ -15,6 +15,7 @@ class LearnProfile(io.ComfyNode):
             node_id="SlipstreamLearnProfile",
             display_name="Learn Auto Cache Profile",
             category=CATEGORY,
+            search_aliases=[*SPEED_WORDS, "calibrate", "train"],
             description="Learns your model from a few ordinary runs, so that Apply Auto Cache can "
             "go faster at the same fidelity. You get your plain picture, in up to twice the time.",
             inputs=[

@@ -7,8 +7,10 @@ import torch
 from comfy_api.latest import io
 
 from ..cache_backends.libraries import DIFFUSERS
-from ..runtime.parallel.layout import LAYOUTS, choose_devices, has_nccl
-from .inputs import CATEGORY
+from ..runtime.parallel.layout import LAYOUTS, Layout, choose_devices, has_nccl
+from ..runtime.reporting import journal
+from ..runtime.reporting.events import show_activity
+from .inputs import CATEGORY, SPEED_WORDS
 
 WEIGHT_DTYPES: dict[str, dict[str, object]] = {
     "default": {},
@@ -26,6 +28,7 @@ class SequenceParallelLoader(io.ComfyNode):
             node_id="SlipstreamSequenceParallelLoader",
             display_name="Sequence-Parallel Loader",
             category=CATEGORY,
+            search_aliases=[*SPEED_WORDS, "gpu", "multi gpu", "raylight", "xdit"],
             description="Takes the place of Load Diffusion Model, and spreads each sample over "
             "several GPUs. Lossless. With one GPU it loads the model plainly.",
             inputs=[
@@ -90,16 +93,23 @@ class SequenceParallelLoader(io.ComfyNode):
         on_cuda = comfy.model_management.get_torch_device().type == "cuda"
         chosen, why_not = choose_devices(devices, torch.cuda.device_count() * on_cuda, has_nccl())
         if chosen:
+            starting = f"Starting {len(chosen)} workers, and loading the model in each…"
+            show_activity(journal.executing_node(), starting)
             DIFFUSERS.load("Sequence-Parallel Loader")
             # Here, so that the other nodes load without diffusers and torch.distributed.
             from ..runtime.parallel.host.proxy import load_in_workers
 
             model = load_in_workers(path, options, chosen, layout, cfg_parallel, timeout)
-            remote = model.model.remote
-            guided = f", or {remote.split} above cfg 1" if remote.split else ""
-            message = f"{remote.whole}{guided} on {', '.join(chosen)}."
+            message = _description(model.model.remote.whole, cfg_parallel, chosen)
         else:
             model = comfy.sd.load_diffusion_model(path, model_options=options)
             message = f"Loaded plainly, with no workers: {why_not}"
         logging.getLogger("slipstream").info("Slipstream Sequence-Parallel Loader: %s", message)
         return io.NodeOutput(model, ui={"slipstream_note": [message]})
+
+
+def _description(layout: Layout, cfg_parallel: bool, devices: tuple[str, ...]) -> str:
+    text = f"Ready. {len(devices)} workers ({', '.join(devices)}) share each step."
+    if cfg_parallel:
+        text += " Above cfg 1, half of them take the prompt and half the negative prompt."
+    return f"{text} Attention is divided as: {layout}."

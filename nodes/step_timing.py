@@ -3,7 +3,7 @@ from comfy_api.latest import io
 
 from ..runtime.methods.timing import Timing
 from ..runtime.sampling.plan import with_method
-from .inputs import CATEGORY, never_cached
+from .inputs import CATEGORY, MEASURING_WORDS, never_cached
 
 
 class StepTiming(io.ComfyNode):
@@ -13,6 +13,7 @@ class StepTiming(io.ComfyNode):
             node_id="SlipstreamStepTiming",
             display_name="Per-Step Timing",
             category=CATEGORY,
+            search_aliases=[*MEASURING_WORDS, "profiler", "gpu time"],
             description="Times every step of the samplers that use this model, with or without a "
             "cache. Add Timing Report after the sampler to save the numbers.",
             inputs=[

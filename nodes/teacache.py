@@ -9,7 +9,7 @@ from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
 from ..runtime.methods import calibrations
 from ..runtime.methods.cache import with_cache
 from ..runtime.methods.teacache import TeaCacheMethod
-from .inputs import CATEGORY, cache_device, window
+from .inputs import CACHE_WORDS, CATEGORY, cache_device, window
 
 
 class ApplyTeaCache(io.ComfyNode):
@@ -20,6 +20,7 @@ class ApplyTeaCache(io.ComfyNode):
             node_id="SlipstreamTeaCache",
             display_name="Apply TeaCache",
             category=CATEGORY,
+            search_aliases=[*CACHE_WORDS, "tea cache"],
             description="Samples faster by skipping every block on steps whose output would "
             "barely change. Lossy: a higher threshold is faster and less faithful.",
             inputs=[

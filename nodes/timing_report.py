@@ -1,7 +1,7 @@
 from comfy_api.latest import io
 
 from ..runtime.reporting.report import as_json, build_report, save_report
-from .inputs import CATEGORY, never_cached
+from .inputs import CATEGORY, MEASURING_WORDS, never_cached
 
 DEFAULT_PREFIX = "slipstream/timing"
 
@@ -13,6 +13,7 @@ class TimingReport(io.ComfyNode):
             node_id="SlipstreamTimingReport",
             display_name="Timing Report",
             category=CATEGORY,
+            search_aliases=[*MEASURING_WORDS, "profiler", "gpu time"],
             description="Reports the steps of every timed or cached sampler that led to its input, "
             "and saves them as JSON in the output folder.",
             inputs=[

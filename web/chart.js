@@ -6,7 +6,7 @@ const HINT = "Point at a bar, or use the arrow keys, for its distance and thresh
 
 /** The time of a full-height bar. A long first step is cut off, so that it flattens nothing. */
 export function chartScale(run) {
-  const [first = 0, ...rest] = run.steps.map((step) => step.ms);
+  const [first = 0, ...rest] = Array.from(run.steps, (step) => step?.ms ?? 0);
   const tallest = Math.max(0, ...rest);
   return tallest ? Math.max(tallest, Math.min(first, 1.5 * tallest)) : first;
 }

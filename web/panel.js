@@ -1,36 +1,44 @@
 // The DOM widget on a Slipstream node. Drawing on the canvas would not survive Nodes 2.0.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { chartScale, logLine, runChart } from "./chart.js";
 import { fidelityCurve } from "./curve.js";
 import { element } from "./dom.js";
+import { isFinished } from "./results.js";
+import { wipe } from "./wipe.js";
 import { duration } from "./wording.js";
 
-const CHART_HEIGHT = 236;
-const CURVE_HEIGHT = 156;
+const HEIGHTS = { "slipstream-run": 236, "slipstream-curve": 156, "slipstream-wipe": 300 };
 const CHART_WIDTH = 460;
 const LINE_HEIGHT = 17;
-const MOST_RUNS_WITHOUT_SCROLLING = 3;
+const LARGEST_HEIGHT = 760; // beyond which the panel scrolls
+let panelsMade = 0;
 
 const note = (text) => element("div", "slipstream-note", text);
 
-function charts(runs, titleOf) {
+function charts({ runs, isStopped }, titleOf) {
   const scale = Math.max(...runs.map(chartScale));
   return runs.flatMap((run) => {
-    const cache = run.cache?.name ?? (run.total_ms == null ? "sampling" : "no cache");
+    const unfinished = isStopped ? "stopped" : "sampling";
+    const cache = isFinished(run) ? (run.cache?.name ?? "no cache") : unfinished;
     const idle = run.cache && !run.calls_reused ? logLine(run.cache) : null;
     return [runChart(run, `${titleOf(run.sampler_node)} · ${cache}`, scale), idle].filter(Boolean);
   });
 }
 
-function messages(runs, titleOf, part) {
+function messages({ runs, isStopped, activity }, titleOf, part) {
   return runs.flatMap((run) => {
     const sampler = titleOf(run.sampler_node);
-    if (run.total_ms == null) return note(`${sampler}: ${run.steps.length} steps done…`);
+    if (!isFinished(run) && isStopped) return note(`${sampler} stopped after ${run.steps.length} steps.`);
+    if (!isFinished(run)) return activity ? [] : note(`${sampler}: ${run.steps.length} steps done…`);
     // Learning turns a cache off, and its line says so.
     const report = run[part] ?? (part === "cache" ? run.learning : null);
     const message = report ? logLine(report) : note("");
     const speedup = part === "cache" && run.calls_reused && run.estimated_speedup ? `, ${run.estimated_speedup.toFixed(2)}× (estimated)` : "";
-    message.append(element("div", "", `${sampler}: ${duration(run.total_ms)}${speedup}`));
-    return run[part]?.expected?.length ? [fidelityCurve(run[part].expected), message] : message;
+    message.append(element("div", "", part === "fidelity" ? sampler : `${sampler}: ${duration(run.total_ms)}${speedup}`));
+    const { expected, file } = run[part] ?? {};
+    if (file) return [wipe(api.apiURL(`/view?${new URLSearchParams({ filename: file.filename, type: file.type })}`), file), message];
+    return expected?.length ? [fidelityCurve(expected), message] : message;
   });
 }
 
@@ -39,11 +47,14 @@ export class Panel {
   constructor(node, shows) {
     this.node = node;
     this.shows = shows;
+    this.key = panelsMade++;
     this.root = element("div", "slipstream slipstream-widget");
-    this.show(null);
-    const options = { serialize: false, getMinHeight: () => this.height + 20 };
+    this.fill(null);
+    // In the properties panel the front end would draw it as an input, and take that one's size.
+    const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => this.height + 20 };
     // The option keeps it out of the prompt, and the property out of the saved workflow.
     node.addDOMWidget("slipstream_result", "slipstream", this.root, options).serialize = false;
+    this.root.addEventListener("wheel", (event) => this.zoom(event), { passive: false });
     this.added = false;
     const { onAdded } = node;
     node.onAdded = (...args) => {
@@ -53,22 +64,28 @@ export class Panel {
     this.fit();
   }
 
-  show(result, titleOf) {
-    const runs = result?.runs ?? [];
-    const notes = [result?.status, result?.note].filter(Boolean);
-    const content = (this.shows === "chart" ? charts : messages)(runs, titleOf, this.shows);
-    const tallies = (result?.tallies ?? []).map(logLine);
-    this.root.replaceChildren(...(result ? notes : ["Queue the workflow to see the result here."]).map(note), ...tallies, ...content);
-    const perLine = Math.max(this.node.size[0], 240) / 7.5;
-    const heightOf = (child) => {
-      if (child.matches(".slipstream-run")) return CHART_HEIGHT;
-      if (child.matches(".slipstream-curve")) return CURVE_HEIGHT;
-      return 12 + LINE_HEIGHT * (Math.ceil(child.textContent.length / perLine) + child.childElementCount);
-    };
-    const height = [...this.root.children].reduce((sum, child) => sum + heightOf(child), 0);
-    this.height = Math.min(height, MOST_RUNS_WITHOUT_SCROLLING * CHART_HEIGHT);
+  /** As over the rest of the node, unless the panel has something to scroll. */
+  zoom(event) {
+    if (this.root.scrollHeight > this.root.clientHeight + 1 && !event.ctrlKey) return;
+    event.preventDefault();
+    app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
+  }
+
+  show(view, titleOf) {
+    this.fill(view, titleOf);
+    this.fit();
+  }
+
+  fill(view, titleOf) {
+    const notes = view ? [...view.statuses, view.note, !view.isStopped && view.activity] : ["Queue the workflow to see the result here."];
+    const content = view ? (this.shows === "chart" ? charts : messages)(view, titleOf, this.shows) : [];
+    this.root.replaceChildren(...notes.filter(Boolean).map(note), ...(view?.tallies ?? []).map(logLine), ...content);
+    this.root.classList.toggle("slipstream-stale", Boolean(view?.isStale));
+    this.wide = content.some((child) => child.className in HEIGHTS);
+    const perLine = Math.max(this.node.size[0], this.wide ? CHART_WIDTH : 240) / 7.5;
+    const heightOf = (child) => HEIGHTS[child.className] ?? 12 + LINE_HEIGHT * (Math.ceil(child.textContent.length / perLine) + child.childElementCount);
+    this.height = Math.min([...this.root.children].reduce((sum, child) => sum + heightOf(child), 0), LARGEST_HEIGHT);
     this.root.style.setProperty("--least-height", `${this.height}px`);
-    this.wide = ["chart", "learning"].includes(this.shows) && runs.length > 0;
   }
 
   /** Grows the node to its content, and never shrinks what the user has sized. */

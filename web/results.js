@@ -1,51 +1,43 @@
-// The last result of each node. It lives outside the nodes, which ComfyUI rebuilds on undo and
-// on switching tabs, and outside the workflow, where old numbers would travel with the file.
+// Each node's last result, by workflow tab. It lives outside the nodes, which ComfyUI rebuilds on
+// undo and on switching tabs, and outside the workflow, where old numbers would travel with the file.
 
-const byWorkflow = new Map();
+const byTab = new WeakMap();
 
-export function resultsOf(workflowId) {
-  if (!byWorkflow.has(workflowId)) byWorkflow.set(workflowId, new Map());
-  return byWorkflow.get(workflowId);
+export function resultsOf(tab) {
+  if (!byTab.has(tab)) byTab.set(tab, new Map());
+  return byTab.get(tab);
 }
 
-/** The result of this queue for a node, which replaces that of any earlier queue. */
-function current(workflowId, nodeId, promptId) {
-  const results = resultsOf(workflowId);
-  if (results.get(nodeId)?.promptId !== promptId) results.set(nodeId, { promptId, runs: [] });
+/** A node's result of this queue, which replaces that of any earlier one. */
+export function resultIn(queue, nodeId) {
+  const results = resultsOf(queue.tab);
+  if (results.get(nodeId)?.queue !== queue) results.set(nodeId, { queue, runs: [], upstream: new Set([nodeId]) });
   return results.get(nodeId);
 }
 
-const unfinished = (runs) => (runs.length && runs.at(-1).total_ms == null ? runs.at(-1) : null);
+export const isFinished = (run) => run.total_ms != null;
+const unfinished = (runs) => (runs.length && !isFinished(runs.at(-1)) ? runs.at(-1) : null);
 
-export function addSteps(workflowId, nodeId, progress) {
-  const { runs } = current(workflowId, nodeId, progress.prompt_id);
-  if (unfinished(runs)) runs.at(-1).steps.push(...progress.steps);
-  else runs.push({ ...progress, steps: [...progress.steps] });
+/** After a reload the first steps are missing, so each goes to its own index. */
+export function addSteps(result, progress) {
+  const earlier = unfinished(result.runs);
+  const goesOn = earlier?.sampler_node === progress.sampler_node && earlier.steps.length <= progress.steps[0].index;
+  if (!goesOn) result.runs.splice(result.runs.length - Boolean(earlier), 1, { ...progress, steps: [] });
+  for (const step of progress.steps) result.runs.at(-1).steps[step.index] = step;
 }
 
-export function addRun(workflowId, nodeId, run) {
-  const { runs } = current(workflowId, nodeId, run.prompt_id);
-  if (unfinished(runs)) runs.pop();
-  runs.push(run);
+export function addRun(result, run) {
+  if (unfinished(result.runs)) result.runs.pop();
+  result.runs.push(run);
 }
 
-export function setTally(workflowId, nodeId, tally) {
-  const result = current(workflowId, nodeId, tally.prompt_id);
+export function setTally(result, tally) {
   const others = (result.tallies ?? []).filter(({ node, encoder }) => node !== tally.node || encoder !== tally.encoder);
   result.tallies = [...others, tally].sort((a, b) => b.encoder.localeCompare(a.encoder));
 }
 
-export function setReport(workflowId, nodeId, report) {
-  const earlier = resultsOf(workflowId).get(nodeId);
+export function setReport(queue, nodeId, report) {
+  const earlier = resultsOf(queue.tab).get(nodeId);
   if (!report.runs.length && earlier?.runs.length) earlier.note = report.note;
-  else Object.assign(current(workflowId, nodeId, report.prompt_id), { runs: report.runs, tallies: report.encode_caches, note: report.note });
-}
-
-export function setNote(workflowId, nodeId, promptId, note) {
-  current(workflowId, nodeId, promptId).note = note;
-}
-
-/** Calls `mark` on the results of every workflow. */
-export function markAll(mark) {
-  for (const results of byWorkflow.values()) results.forEach(mark);
+  else Object.assign(resultIn(queue, nodeId), { runs: report.runs, tallies: report.encode_caches, note: report.note });
 }

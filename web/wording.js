@@ -54,6 +54,7 @@ export function describeStep(run, step) {
 
 /** Label and value pairs. A run in progress has no total, memory or speed-up yet. */
 export function figures(run) {
+  if (!run.steps[0] && run.total_ms == null) return [["At step", `${run.steps.length} of ${run.planned_steps}`]]; // after a reload
   const count = (state) => run.steps.filter((step) => step.state === state).length;
   const partly = count("partial") ? `, ${count("partial")} partly` : "";
   const total = run.total_ms ?? run.steps.reduce((sum, step) => sum + step.ms, 0);
@@ -62,14 +63,16 @@ export function figures(run) {
     [run.unit === "step" ? "Steps saved" : "Evaluations saved", `${count("reused")} of ${run.steps.length}${partly}`],
   ];
   if (run.peak_memory) {
-    const label = run.peak_memory.kind === "process_rss" ? "Peak RAM" : "Peak VRAM";
+    // Under dynamic VRAM, ComfyUI keeps the weights outside torch's count.
+    const label = run.peak_memory.kind === "process_rss" ? "Peak RAM" : "Peak torch VRAM";
     const bytes = run.parallel ? Math.max(...run.parallel.peak_memory_bytes) : run.peak_memory.bytes;
     rows.push([run.parallel ? `${label}, a worker` : label, `${(bytes / 1e9).toFixed(2)} GB`]);
   }
   if (run.parallel) rows.push(["Communication", percent(run.parallel.communication_share)]);
-  const speedup = run.measured_speedup ?? run.estimated_speedup;
+  const measured = run.measured_speedup ?? run.fidelity?.speedup;
+  const speedup = measured ?? run.estimated_speedup;
   if (speedup != null) {
-    rows.push([`Speed-up, ${run.measured_speedup == null ? "estimated" : "measured"}`, `${speedup.toFixed(2)}×`]);
+    rows.push([`Speed-up, ${measured == null ? "estimated" : "measured"}`, `${speedup.toFixed(2)}×`]);
   }
   return rows;
 }

@@ -135,16 +135,16 @@ class Planner:
         self, known: np.ndarray, size: int, indices: np.ndarray, error: np.ndarray
     ) -> None:
         """Fills in the velocity that the model gives at a latent that is off by `error`."""
-        half = self._start.shape[1]
+        half, deviation = self._start.shape[1], np.zeros_like(error)
         for part in range(self._parts):
-            gains, row = self._gains[:, part, indices], known[:, :, size + part]
-            velocity = self._velocities[:, part * self.evaluations + indices]
-            row[:] = self._both_halves(velocity, known.shape[-1])
-            row[..., :half] += gains[..., :1] * error[..., :half]
-            row[..., half : 2 * half] += gains[..., 1:] * error[..., half : 2 * half]
-            row[..., 2 * half :] += gains.mean(-1, keepdims=True) * error[..., 2 * half :]
+            gains = self._gains[:, part, indices]
+            deviation[..., :half] += gains[..., :1] * error[..., :half]
+            deviation[..., half : 2 * half] += gains[..., 1:] * error[..., half : 2 * half]
+            deviation[..., 2 * half :] += gains.mean(-1, keepdims=True) * error[..., 2 * half :]
             noise = self._noise[:, part, indices] * (error**2).sum(-1)
-            row[..., -1 - size - part] = np.sqrt(noise + self._jitter[:, None])
+            deviation[..., -1 - size - part] = np.sqrt(noise + self._jitter[:, None])
+            velocity = self._velocities[:, part * self.evaluations + indices]
+            known[:, :, size + part] = self._both_halves(velocity, known.shape[-1]) + deviation
 
     @staticmethod
     def _both_halves(vectors: np.ndarray, coordinates: int) -> np.ndarray:

@@ -91,6 +91,7 @@ class DeviationRecorder:
         )
         for band in range(len(plain.bands)):
             d = (own.velocity[band] - wanted.velocity[band]).double()
+            d[1:] -= d[0]
             e = (own.latent[band] - wanted.latent[band]).double().expand_as(d)
             self.deviations[:, band, :, index] = torch.stack([e * e, d * e, d * d]).mean(-1).numpy()
         return answer

@@ -21,7 +21,8 @@ class PathStatistics:
     values: np.ndarray  # (bands,): how many went into the products
     products: np.ndarray  # (bands, path, path): mean inner products, summed over pictures
     # From fast runs, whose latent is off the path by e and whose velocity is then off by d:
-    # (3, bands, parts, evaluations), the sums of e.e, d.e and d.d.
+    # (3, bands, parts, evaluations), the sums of e.e, d.e and d.d. Two parts deviate almost alike,
+    # and cfg_pp takes their difference, so the second one's d is what it adds to the first's.
     deviations: np.ndarray
 
     def __add__(self, other: "PathStatistics") -> "PathStatistics":

@@ -44,8 +44,8 @@ def execute(flags: argparse.Namespace) -> int:
         steps = f"{len(run['steps'])} {run['unit']}s in {run['total_ms'] / 1000:.2f} s"
         cache = run["cache"]["message"] if run["cache"] else "No cache."
         print(f"Sampler {run['sampler_node']}: {steps} on {run['device']['name']}. {cache}")
-        if run.get("parallel"):
-            print(run["parallel"]["message"])
+        for report in filter(None, map(run.get, ("parallel", "learning", "fidelity"))):
+            print(report["message"])
     stages = (f"{STAGES[stage]} {ms / 1000:.2f} s" for stage, ms in result["stages_ms"].items())
     print(", ".join(stages))
     print(f"Finished in {result['total_ms'] / 1000:.2f} s. The results are in {folder}")

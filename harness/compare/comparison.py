@@ -80,6 +80,9 @@ class Comparison:
 
     def notes(self) -> Iterator[str]:
         """What the caches said, and what else differs that would explain a difference."""
+        for result in (self.base, self.new):
+            if result.note:
+                yield f"{result.name} holds no times. {result.note}"
         yield from (run["cache"]["message"] for run in self.new.runs if run["cache"])
         for base, new in zip(self.base.runs, self.new.runs, strict=False):
             before, after = (

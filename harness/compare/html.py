@@ -51,6 +51,7 @@ def render(comparison: Comparison, failures: list[str], page: Path) -> str:
         "sides": [
             {
                 "name": f"{side}: {result.name}",
+                "note": result.note,
                 "runs": [
                     {**run, "title": result.label(run["sampler_node"])} for run in result.runs
                 ],

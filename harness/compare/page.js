@@ -7,9 +7,9 @@ const commonScale = Math.max(...sides.flatMap((side) => side.runs.map(chartScale
 
 const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
 
-function sideCharts({ name, runs }) {
+function sideCharts({ name, runs, note }) {
   const charts = runs.map((run) => runChart(run, `${run.title} · ${run.cache?.name ?? "no cache"}`, commonScale));
-  const empty = runs.length ? null : "No sampler was timed: add Per-Step Timing.";
+  const empty = runs.length ? null : (note ?? "No sampler was timed: add Per-Step Timing.");
   return element("div", "", element("h3", "", name), element("div", "slipstream", ...charts, empty));
 }
 
@@ -22,7 +22,7 @@ function media(file, index) {
 
 document.querySelector("main").append(
   ...failures.map((text) => element("p", "slipstream-message slipstream-warning", `FAILED: ${text}`)),
-  element("table", "", tableRow("th", times[0]), ...times[1].map((cells) => tableRow("td", cells))),
+  times[1].length ? element("table", "", tableRow("th", times[0]), ...times[1].map((cells) => tableRow("td", cells))) : "",
   ...notes.map((text) => element("p", "", text)),
   element("div", "sides", ...sides.map(sideCharts)),
   ...pairs.flatMap(({ label, figures, files }) => [

@@ -19,6 +19,7 @@ class Result:
     prompt: dict[str, Any]
     media: dict[str, list[Path]]  # pictures, videos and sound, by node
     folder: Path
+    note: str | None  # why a timing report has no runs
 
     def label(self, node: str) -> str:
         return node_label(node, self.prompt) if node in self.prompt else f"node {node}"
@@ -37,6 +38,7 @@ def read_result(given: Path) -> Result:
 
 
 def _result(name: str, stored: dict[str, Any], folder: Path) -> Result:
+    note = None if stored.get("note") is None else str(stored["note"])
     if stored["format"] == TIMING:
         stored = {"runs": stored["runs"]}
     times = {"total": stored["total_ms"]} if "total_ms" in stored else {}
@@ -48,4 +50,4 @@ def _result(name: str, stored: dict[str, Any], folder: Path) -> Result:
         path = folder / Path(output["file"]).name  # a result never points outside its folder
         if path.suffix.lower() in PICTURE_SUFFIXES + VIDEO_SUFFIXES + AUDIO_SUFFIXES:
             media.setdefault(output["node"], []).append(path)
-    return Result(name, times, stored["runs"], stored.get("prompt", {}), media, folder)
+    return Result(name, times, stored["runs"], stored.get("prompt", {}), media, folder, note)

@@ -12,6 +12,7 @@ from ..graphs.edits import CACHE_NODES, bypassed, is_link
 
 AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
 PROFILE, LEARN = "Auto Cache with a profile", "SlipstreamLearnProfile"
+MEASURE = "SlipstreamMeasureFidelity"
 NODES = {
     AUTO: "SlipstreamAutoCache",
     PROFILE: "SlipstreamAutoCache",
@@ -20,7 +21,7 @@ NODES = {
     "EasyCache": "EasyCache",
     "LazyCache": "LazyCache",
 }
-EVERY_CACHE = {*CACHE_NODES, *NODES.values(), LEARN, "DemoInputCopy"}
+EVERY_CACHE = {*CACHE_NODES, *NODES.values(), LEARN, MEASURE, "DemoInputCopy"}
 METHODS = (*NODES, FEWER, MULTISTEP)
 SPEEDUPS, PROFILE_SPEEDUPS = (1.5, 2, 3, 4), (1.5, 2, 3, 4, 5, 6)
 STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")

@@ -1,13 +1,11 @@
 """Tells the page and the harness about a run, over ComfyUI's websocket."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from comfy_execution.graph_utils import is_link
-
-from ..options import Options
 from . import journal
+from .graph import Graph
 
 REPORT_NODE = "SlipstreamTimingReport"
 
@@ -22,17 +20,18 @@ class PageEvents:
     """Sends to the nodes that show a run: those that patched its model, and reports after it."""
 
     def __init__(self, *patch_nodes: str | None) -> None:
-        self._server = prompt_server()
+        self._server, graph = prompt_server(), Graph.running()
         self._prompt_id, self._sampler = journal.executing_prompt(), journal.executing_node()
         self._address: dict[str, object] | None = None
-        running = dict(self._server.prompt_queue.currently_running) if self._server else {}
-        for _, prompt_id, prompt, extra, *_ in running.values():
-            if prompt_id == self._prompt_id:
-                workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
-                self._address = {
-                    "workflow_id": workflow.get("id") if isinstance(workflow, dict) else None,
-                    "nodes": [*filter(None, patch_nodes), *_reports_after(prompt, self._sampler)],
-                }
+        if self._server is None or graph is None or self._sampler is None:
+            return
+        own = graph.lineage(self._sampler)
+        reports = (key for key in graph.of_class(REPORT_NODE) if own & set(graph.upstream(key)))
+        self._address = {
+            "workflow_id": self._workflow_id(),
+            "nodes": [*filter(None, patch_nodes), *reports],
+            "upstream": [self._sampler, *graph.upstream(self._sampler)],  # what the run rests on
+        }
 
     def send(self, event: str, run: Mapping[str, object]) -> None:
         if self._address is not None:
@@ -40,22 +39,18 @@ class PageEvents:
             message = {"prompt_id": self._prompt_id, **self._address, "run": run}
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
 
+    def _workflow_id(self) -> object:
+        for _, prompt_id, _, extra, *_ in dict(
+            self._server.prompt_queue.currently_running
+        ).values():
+            workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
+            if prompt_id == self._prompt_id and isinstance(workflow, dict):
+                return workflow.get("id")
+        return None
 
-def _reports_after(prompt: Options, sampler: str | None) -> list[str]:
-    return [
-        node_id
-        for node_id, node in prompt.items()
-        if node.get("class_type") == REPORT_NODE and sampler in upstream(prompt.get, node_id)
-    ]
 
-
-def upstream(node_of: Callable[[str], Options | None], node_id: str) -> set[str]:
-    """The ids of all that leads to a node. `node_of` gives a node by its id, or None."""
-    found: set[str] = set()
-    pending = [node_id]
-    while pending:
-        inputs = (node_of(pending.pop()) or {}).get("inputs", {})
-        sources = {value[0] for value in inputs.values() if is_link(value)} - found
-        found |= sources
-        pending += sources
-    return found
+def show_activity(node: str | None, text: str) -> None:
+    """On a node, until its next result: what it is doing while the user waits."""
+    if server := prompt_server():
+        message = {"prompt_id": journal.executing_prompt(), "node": node, "text": text}
+        server.send_sync("slipstream.activity", message, server.client_id)

@@ -1,17 +1,19 @@
 """The timing report: which runs it covers, and its file. docs/report-format.md describes it."""
 
 import json
+import re
 from datetime import datetime, timezone
 from itertools import count
 from pathlib import Path
+from typing import cast
 
 import folder_paths
 import torch
 from comfy_execution.graph import DynamicPrompt
 
 from . import journal
-from .events import upstream
 from .formats import NEWEST, TIMING
+from .graph import Graph
 from .records import ComparedRunReport, RunReport, TimingReport
 
 NOTHING_MEASURED = (
@@ -21,13 +23,14 @@ NOTHING_MEASURED = (
 )
 
 
-def build_report(graph: DynamicPrompt | None, node_id: str | None) -> TimingReport:
+def build_report(prompt: DynamicPrompt | None, node_id: str | None) -> TimingReport:
     """The runs of the samplers upstream of `node_id`, or every run where there is no graph."""
     runs, tallies = journal.current_runs(), journal.current_tallies()
-    if graph is not None and node_id is not None:
-        before = upstream(lambda key: graph.get_node(key) if graph.has_node(key) else None, node_id)
-        runs = [run for run in runs if _lineage(graph, run["sampler_node"]) & before]
-        tallies = [tally for tally in tallies if _lineage(graph, tally["node"]) & before]
+    if prompt is not None and node_id is not None:
+        graph = Graph(prompt)
+        before = set(graph.upstream(node_id))
+        runs = [run for run in runs if graph.lineage(run["sampler_node"]) & before]
+        tallies = [tally for tally in tallies if graph.lineage(tally["node"]) & before]
     return {
         "format": TIMING,
         "version": NEWEST[TIMING],
@@ -41,10 +44,13 @@ def build_report(graph: DynamicPrompt | None, node_id: str | None) -> TimingRepo
 
 
 def _with_measured_speedup(run: RunReport, runs: list[RunReport]) -> ComparedRunReport:
-    """Against an uncached run of the same job in this report, leaving out both warm-ups."""
+    """Against an uncached run of the same job in this report, leaving out both warm-ups.
+
+    Without one, it is Measure Fidelity's.
+    """
     baselines = (other for other in runs if _job(other) == _job(run) and not other["calls_reused"])
     baseline = next((other for other in baselines if other["cache"] is None), None)
-    speedup = None
+    speedup = cast(dict[str, dict[str, float]], run).get("fidelity", {}).get("speedup")
     if run["cache"] is not None and baseline is not None:
         plain, cached = (r["total_ms"] - (r["warmup_ms"] or 0) for r in (baseline, run))
         speedup = round(plain / cached, 3)
@@ -65,16 +71,28 @@ def _job(run: RunReport) -> tuple[object, ...]:
     )
 
 
-def _lineage(graph: DynamicPrompt, node_id: str | None) -> set[str | None]:
-    """A node, and the nodes that it was expanded from."""
-    parent = graph.get_parent_node_id(node_id)
-    return {node_id} if parent is None else {node_id} | _lineage(graph, parent)
+def _with_dates(prefix: str) -> str:
+    """Expands %date:yyyy-MM-dd%, which the page does only for ComfyUI's own save nodes."""
+    now = datetime.now()
+    values = {"y": now.year, "M": now.month, "d": now.day}
+    values |= {"h": now.hour, "m": now.minute, "s": now.second}
+
+    def number(letters: re.Match[str]) -> str:
+        value = values[letters[0][0]]
+        return str(value % 100 if letters[0] == "yy" else value).zfill(len(letters[0]))
+
+    return re.sub(
+        r"%date:([^%]*)%",
+        lambda date: re.sub(r"yyyy|yy|MM?|dd?|hh?|mm?|ss?", number, date[1]),
+        prefix,
+    )
 
 
 def save_report(text: str, filename_prefix: str) -> dict[str, str]:
     """Writes a new file in the output folder, and returns how `/view` finds it."""
     output = folder_paths.get_output_directory()
-    folder, name, first, subfolder, _ = folder_paths.get_save_image_path(filename_prefix, output)
+    prefix = _with_dates(filename_prefix)
+    folder, name, first, subfolder, _ = folder_paths.get_save_image_path(prefix, output)
     paths = (Path(folder, f"{name}_{number:05}_.json") for number in count(first))
     path = next(path for path in paths if not path.exists())
     path.write_text(text, encoding="utf-8")

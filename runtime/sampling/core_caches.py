@@ -31,6 +31,16 @@ def remove_from(clone: ModelPatcher) -> None:
             clone.remove_wrappers_with_key(kind, key)
 
 
+def without(model_options: Options) -> Options:
+    """A copy of a run's options."""
+    options = {k: v for k, v in model_options.get("transformer_options", {}).items() if k != OPTION}
+    options["wrappers"] = {
+        kind: {key: chain for key, chain in wrappers.items() if key not in WRAPPER_KEYS}
+        for kind, wrappers in options.get("wrappers", {}).items()
+    }
+    return {**model_options, "transformer_options": options}
+
+
 class CoreCacheObserver:
     """A block runner that also records the calls which EasyCache answers."""
 

@@ -21,11 +21,13 @@ class SamplingJob:
     guider: CFGGuider
     sampler: KSAMPLER  # or another pack's class with its `sample`
     sigmas: torch.Tensor
-    latent_shape: torch.Size
+    noise: torch.Tensor
+    latent_image: torch.Tensor | None
     mask: torch.Tensor | None  # the share of each latent value that the sampler may change
     seed: int | None
     packed_shapes: LatentShapes  # those of the video and the audio, or only the latent's own
-    turned_off: frozenset[str]  # slots whose method another one keeps from running
+    nodes: dict[str, str | None]  # by slot, the id of the node that added each method
+    slots: frozenset[str]  # of the methods that run: one may turn another off
 
     @property
     def model_sampling(self) -> Any:
@@ -44,7 +46,7 @@ class SamplingJob:
     @cached_property
     def rehearsal(self) -> Rehearsal:
         """Raises `CannotForecast` for a sampler that cannot be tried without its model."""
-        return rehearse(self.sampler, self.guider, self.sigmas, self.latent_shape)
+        return rehearse(self.sampler, self.guider, self.sigmas, self.noise.shape)
 
     @cached_property
     def core_cache(self) -> str | None:

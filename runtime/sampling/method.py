@@ -18,8 +18,16 @@ from .timeline import EvaluationRecord, Timeline
 
 # From a latent and model_options to the denoised latent.
 Guide = Callable[[torch.Tensor, Options], torch.Tensor]
-# Samples the same job once more, unseen, with only these methods.
-SampleAgain = Callable[[list["MethodRun"]], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    latent: torch.Tensor
+    timeline: Timeline
+
+
+# Samples the same job once more, unseen, with only these methods and none of core's caches.
+SampleAgain = Callable[[list["MethodRun"]], Sampled]
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class MethodRun:
     """A method's state and hooks for one sampling run. As it stands, it changes nothing."""
 
     spans: SpanSource | None = None  # for a method that skips blocks
+    samples_again = False  # whether to call `after_sampling`
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         """The denoised latent. One that skips the model tells `evaluation.record.decide` why."""
@@ -47,7 +56,7 @@ class MethodRun:
         """Frees its tensors, however the run ended. A traceback would keep them alive."""
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> MethodReport | None:
-        """What it did, after a run that succeeded."""
+        """What it did, after a run that succeeded. By now it may load another model."""
         return None
 
 

@@ -135,12 +135,11 @@ def _is_noise(drift: np.ndarray) -> bool:
 
 
 def separate_copy(sampler: KSAMPLER) -> KSAMPLER:
-    """One whose run leaves no trace. A noise source and the containers may keep state."""
+    """One whose run leaves no trace, since the containers in its options may keep state."""
     sampler = copy.copy(sampler)
     sampler.extra_options = {
         key: copy.copy(value) if isinstance(value, dict | list) else value
         for key, value in getattr(sampler, "extra_options", {}).items()
-        if key != "noise_sampler"  # which also has the real latent's shape
     }
     return sampler
 
@@ -149,6 +148,7 @@ def _sample(
     sampler: KSAMPLER, model: _StandInGuider, sigmas: torch.Tensor, zero: torch.Tensor
 ) -> torch.Tensor:
     sampler = separate_copy(sampler)
+    sampler.extra_options.pop("noise_sampler", None)  # it has the real latent's shape, and state
     sigmas = sigmas.cpu().clone()
     arguments = {"model_options": {"transformer_options": {"sample_sigmas": sigmas}}, "seed": 0}
     try:

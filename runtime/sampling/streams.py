@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator
 import torch
 from comfy.samplers import CFGGuider
 
+from ...cache_backends.jumps import JumpCounter
 from ..options import Options
-from .jumps import JumpCounter
 
 
 class Streams:

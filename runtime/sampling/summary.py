@@ -6,19 +6,37 @@ import torch
 
 from ..models.registry import find_family, model_name
 from ..reporting import journal
+from ..reporting.events import PageEvents
 from ..reporting.records import MethodReport, RunReport
 from .job import SamplingJob
+from .method import MethodRun
 from .timeline import Timeline
 
 
-def summarise(
+def publish(
     job: SamplingJob,
     timeline: Timeline,
-    nodes: dict[str, str | None],
+    runs: dict[str, MethodRun],
+    latent: torch.Tensor,
+    events: PageEvents,
+) -> None:
+    """To the log, the timing report and the page. `runs` are by slot."""
+    reports = {
+        slot: report for slot, run in runs.items() if (report := run.report(timeline, latent))
+    }
+    summary = _summarise(job, timeline, reports, latent)
+    journal.add_run(summary)
+    for slot in sorted(reports):
+        journal.log(reports[slot])
+    events.send("run", summary)
+
+
+def _summarise(
+    job: SamplingJob,
+    timeline: Timeline,
     reports: dict[str, MethodReport],
     latent: torch.Tensor,
 ) -> RunReport:
-    """`nodes` and `reports` are the methods', by slot."""
     clock, steps, calls = timeline.clock, timeline.steps(), timeline.calls()
     model = job.guider.model_patcher.model
     family = find_family(model)
@@ -26,8 +44,8 @@ def summarise(
     summary: RunReport = {
         "prompt_id": journal.executing_prompt(),
         "sampler_node": journal.executing_node(),
-        "cache_node": nodes.get("cache"),
-        "timing_node": nodes.get("timing"),
+        "cache_node": job.nodes.get("cache"),
+        "timing_node": job.nodes.get("timing"),
         "model": {
             "type": model_name(model),
             "family": family.name if family else None,

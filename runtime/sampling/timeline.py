@@ -58,6 +58,10 @@ class Timeline:
     def total_ms(self) -> float:
         return self.clock.milliseconds(self._start, self._end)
 
+    def sampling_ms(self) -> float:
+        """Without the first evaluation's warm-up, in which weights may still be loading."""
+        return self.total_ms() - (self.warmup_ms() or 0)
+
     @property
     def unit(self) -> str:
         bounds = [*self._step_starts, len(self.evaluations)]

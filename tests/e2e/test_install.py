@@ -1,5 +1,6 @@
 """The ways of installing the pack, each from a repository that holds this checkout's files."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -67,9 +68,12 @@ def assert_serves_the_pack(comfyui, python, name):
             server.client.object_info["SlipstreamCacheDiT"]["python_module"]
             == f"custom_nodes.{name}"
         )
-        assert sorted(server.client.get("/workflow_templates")[name]) == sorted(
-            p.stem for p in WORKFLOWS.glob("*.json")
-        )
+        titles = server.client.get("/workflow_templates")[name]
+        served = [server.client.get(f"/workflow_templates/{name}/{t}.json")["id"] for t in titles]
+        ids = {p.stem: json.loads(p.read_bytes())["id"] for p in WORKFLOWS.glob("*.json")}
+        assert sorted(served) == sorted(ids.values())
+        by_file_name = server.client.get(f"/api/workflow_templates/{name}/flux_teacache.json")
+        assert by_file_name["id"] == ids["flux_teacache"]
         assert server.client.request("GET", f"/extensions/{name}/docs/SlipstreamCacheDiT.md").ok
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from datetime import date
 
 from support.graphs import SAMPLES, node_id, report_of
 
@@ -83,3 +84,36 @@ def test_reports_keep_every_field_of_version_1(server, example):
     )
     assert (report["format"], report["version"]) == (sample["format"], sample["version"])
     assert fields(sample) <= fields(report)
+
+
+def test_two_equal_cache_nodes_each_get_their_own_samplers_run(server, example):
+    prompt = example("flux_auto_cache", "KSampler.steps=8", "KSampler.seed=106")
+    first, cache = node_id(prompt, "KSampler"), node_id(prompt, "SlipstreamAutoCache")
+    prompt["twin"], prompt["second"] = (copy.deepcopy(prompt[key]) for key in (cache, first))
+    prompt["second"]["inputs"].update(model=["twin", 0], latent_image=[first, 0], denoise=0.5)
+    prompt[node_id(prompt, "SlipstreamTimingReport")]["inputs"]["after"] = ["second", 0]
+    assert [run["cache_node"] for run in report_of(queue(server, prompt))["runs"]] == [
+        cache,
+        "twin",
+    ]
+
+
+def test_a_renumbered_encode_cache_stays_in_the_report(server, example):
+    prompt = example("qwen_edit_encode_cache", "KSampler.steps=2")
+    queue(server, prompt)
+    old = node_id(prompt, "SlipstreamEncodeCache")
+    prompt = json.loads(json.dumps(prompt).replace(f'["{old}", ', '["moved", '))
+    prompt["moved"] = prompt.pop(old)
+    prompt[node_id(prompt, "DemoLoadImage")]["inputs"]["image"] = "one that no test has used"
+    assert {tally["node"] for tally in report_of(queue(server, prompt))["encode_caches"]} == {
+        "moved"
+    }
+
+
+def test_the_prefix_may_hold_a_date(server, example):
+    prefix = "SlipstreamTimingReport.filename_prefix=%date:yyyy-MM-dd%/at_%date:yy.M%"
+    prompt, days = example("flux_teacache", "KSampler.steps=2", prefix), [date.today()]
+    (file,) = queue(server, prompt).outputs[node_id(prompt, "SlipstreamTimingReport")]["files"]
+    days.append(date.today())
+    expected = [(day.isoformat(), f"at_{day:%y}.{day.month}_00001_.json") for day in days]
+    assert (file["subfolder"], file["filename"]) in expected

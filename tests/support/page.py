@@ -63,6 +63,32 @@ class ComfyPage:
         self.page.wait_for_timeout(300)
         return self.server.client.get(f"/history/{prompt_id}")[prompt_id]
 
+    def reload(self):
+        self.page.reload()
+        self.wait_until_ready()
+        self.errors[:] = [error for error in self.errors if "slipstream" in error.lower()]
+
+    def wait_until_idle(self):
+        while any(self.server.client.get("/queue").values()):
+            self.page.wait_for_timeout(200)
+        self.page.wait_for_timeout(1000)
+
+    def tab(self):
+        return self.page.evaluate("app.extensionManager.workflow.activeWorkflow.filename")
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tab").get_by_text(tab, exact=True).click()
+        self.page.wait_for_function(
+            "(tab) => app.extensionManager.workflow.activeWorkflow.filename === tab", arg=tab
+        )
+
+    def set(self, kind, name, value):
+        self.page.evaluate(
+            """([kind, name, value]) => { app.graph.nodes.find((node) => node.type === kind)
+                .widgets.find((widget) => widget.name === name).value = value }""",
+            [kind, name, value],
+        )
+
     def panel(self, kind):
         """The DOM widget of the first node of this class in the graph on show."""
         self.page.evaluate(
@@ -87,3 +113,10 @@ class ComfyPage:
     def screenshot(self, name):
         if self._screenshots:
             self.page.screenshot(path=self._screenshots / f"{name}-{self._name}.png")
+
+
+def runs_of(entry):
+    assert entry["status"]["status_str"] == "success", entry["status"]
+    return next(o for o in entry["outputs"].values() if "slipstream_report" in o)[
+        "slipstream_report"
+    ][0]["runs"]

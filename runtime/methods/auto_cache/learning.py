@@ -14,6 +14,7 @@ from ....cache_backends.profiles.recording import DeviationRecorder, PathRecorde
 from ....cache_backends.profiles.trials import improvement_db, latent_psnr, next_budgets
 from ...blocks.memory import MemoryPlan
 from ...options import Options
+from ...reporting.events import show_activity
 from ...sampling.job import SamplingJob
 from ...sampling.method import Evaluation, Method, MethodRun, SampleAgain
 from ...sampling.rehearsal import CannotForecast
@@ -51,19 +52,18 @@ class LearningRun(MethodRun):
             self._progress.not_learned = str(cause)
             return
         self._path = PathRecorder(job.rehearsal.schedule, bands_of(job))
-        self._watching = PolicyRun(self._path, job.rehearsal)
+        self._watching, self.samples_again = PolicyRun(self._path, job.rehearsal), True
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         return (self._watching or MethodRun()).evaluate(evaluation, x, options)
 
     def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
-        if self._watching is None:
-            return
+        show_activity(self._job.nodes.get("learning"), "Trying fast runs of this picture…")
         try:
             self._learn(latent, sample_again)
         except DoesNotFit as cause:
             self._progress.not_learned = str(cause)
-        except Exception as error:  # the picture is finished, and must not be lost. No interrupt
+        except Exception as error:  # the picture is finished, and must not be lost
             logging.getLogger("slipstream").debug("Learning failed", exc_info=True)
             self._progress.not_learned = f"of an error ({type(error).__name__}: {error})"
 
@@ -74,7 +74,7 @@ class LearningRun(MethodRun):
             self._path.samples.clear()
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> LearningReport:
-        return learning_report(self._name, self._progress, bool(self._job.turned_off))
+        return learning_report(self._name, self._progress, "cache" in self._job.nodes)
 
     def _learn(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
         path, progress = self._path, self._progress
@@ -115,7 +115,7 @@ class LearningRun(MethodRun):
         plan = self._planner(before or new).plan(budget)
         policy = ProfilePolicy(plan, path.schedule, response_of(job), path.bands, job.mask, None)
         recorder = DeviationRecorder(policy, path)
-        fast = sample_again([PolicyRun(recorder, job.rehearsal)])
+        fast = sample_again([PolicyRun(recorder, job.rehearsal)]).latent
         if not (fast.isfinite().all() and np.isfinite(recorder.deviations).all()):
             raise DoesNotFit("a fast run of this picture gave NaN or infinity")
         psnr = latent_psnr(path.bands, plain, fast) if before else None

@@ -68,9 +68,12 @@ class AutoCacheRun(CacheRun):
         count = len(self.job.rehearsal.schedule)
         wanted = math.floor(count / self._config.speedup + 1e-9)
         if wanted < least:
+            remedy = "Use more steps"
+            if least > LEAST_WITH_A_PROFILE and self.job.rehearsal.response is not None:
+                remedy += ", or a profile from Learn Auto Cache Profile, which needs only 2"
             self.held_back = (
-                f"this run has only {count} evaluations, and forecasts need {least} of "
-                "them to be real. Use more steps, or a lower speedup"
+                f"this run has only {count} evaluations, and at least {least} must run the "
+                f"model. {remedy}"
             )
         return max(wanted, least)
 

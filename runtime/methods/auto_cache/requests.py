@@ -9,8 +9,8 @@ from collections.abc import Hashable
 import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
+from ....cache_backends.jumps import JumpCounter
 from ...options import Options, with_wrapper
-from ...sampling.jumps import JumpCounter
 from ...sampling.method import Evaluation
 from ...sampling.model_calls import DRY_RUN
 from ...sampling.rehearsal import after_hooks

@@ -12,6 +12,7 @@ import torch
 from ....cache_backends.encodings import Entry, Key, Store, fingerprint
 from ...reporting import journal
 from ...reporting.events import PageEvents
+from ...reporting.graph import NodeOrigin
 from ...reporting.records import EncodeTally, Note, method_report
 
 RANDOM = "it draws random samples, so it was left uncached"
@@ -47,7 +48,7 @@ class Lookup:
     """One of a node's encoders."""
 
     store: Store
-    node: str | None
+    origin: NodeOrigin
     encoder: str  # the node's input
 
     def results(
@@ -83,14 +84,15 @@ class Lookup:
 
     def report(self, hits: int, misses: int, saved_ms: float, warning: str | None) -> None:
         """Adds one call to this prompt's tally."""
-        if earlier := journal.tally_of(self.node, self.encoder):
+        node = self.origin.node_id()
+        if earlier := journal.tally_of(node, self.encoder):
             hits, misses = hits + earlier["hits"], misses + earlier["misses"]
             saved_ms, warning = saved_ms + earlier["saved_ms"], warning or earlier["cause"]
         saving = f", saving about {saved_ms / 1000:.2f} s" if hits and saved_ms > 0 else ""
         text = f"Encode Cache ({self.encoder}): {hits} reused, {misses} encoded{saving}."
         notes = [Note(f"{warning}.", is_warning=True)] if warning else []
         tally: EncodeTally = {
-            "node": self.node,
+            "node": node,
             "encoder": self.encoder,
             "hits": hits,
             "misses": misses,
@@ -101,7 +103,7 @@ class Lookup:
         }
         journal.set_tally(tally)
         journal.log(tally)
-        PageEvents(self.node).send("encode", tally)
+        PageEvents(node).send("encode", tally)
 
 
 def _watched(

@@ -12,6 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 from slipstream.harness.cli import run_command
 from slipstream.harness.graphs.edits import CACHE_NODES, bypassed
 from slipstream.harness.runner import run_prompt
+from slipstream.runtime.reporting.report import NOTHING_MEASURED
 from support.graphs import SAMPLES, node_id
 
 TITLE = "</script><img src=x onerror=alert(1)> | [a](b) 猫"
@@ -134,3 +135,36 @@ def test_the_page_stands_alone_and_keeps_titles_as_text(compare, browser, tmp_pa
         assert (errors, [scheme for scheme in requests if scheme != "data"]) == ([], ["file"])
         if folder := pytestconfig.getoption("--screenshots"):
             page.screenshot(path=folder / "comparison.png", full_page=True)
+
+
+@pytest.mark.parametrize("width", [1300, 390], ids=["desktop", "phone"])
+def test_the_page_draws_equal_times_at_equal_heights(browser, tmp_path, width):
+    report = json.loads((SAMPLES / "timing_v1.json").read_bytes())
+    (tmp_path / "new.json").write_text(json.dumps(report))
+    for run in report["runs"]:  # fewer figures beside the chart
+        run.update(cache=None, estimated_speedup=None, measured_speedup=None)
+    (tmp_path / "base.json").write_text(json.dumps(report))
+    assert run_command(["compare", str(tmp_path / "base.json"), str(tmp_path / "new.json")]) == 0
+    with browser.new_context(viewport={"width": width, "height": 800}) as context:
+        page = context.new_page()
+        page.goto((tmp_path / "comparison.html").as_uri())
+        heights = page.locator("[data-index='1'] .slipstream-bar").evaluate_all(
+            "(bars) => bars.map((bar) => bar.getBoundingClientRect().height)"
+        )
+        assert heights[0] == pytest.approx(heights[len(heights) // 2], abs=0.5)
+        assert heights[0] > 20
+        assert page.locator(".slipstream-plot").first.bounding_box()["width"] > 200
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_report_of_a_reused_result_is_explained(browser, tmp_path, capsys):
+    report = json.loads((SAMPLES / "timing_v1.json").read_bytes())
+    (tmp_path / "new.json").write_text(json.dumps(report | {"runs": [], "note": NOTHING_MEASURED}))
+    run_command(["compare", str(SAMPLES / "timing_v1.json"), str(tmp_path / "new.json")])
+    assert "ComfyUI reused the sampler" in capsys.readouterr().out
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto((tmp_path / "comparison.html").as_uri())
+        text = page.inner_text("main")
+        assert "ComfyUI reused the sampler" in text and "add Per-Step Timing" not in text
+        assert page.locator("table").count() == 0

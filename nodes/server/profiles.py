@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ..runtime.methods.auto_cache import profile_files
-from ..runtime.reporting.events import prompt_server
+from ...runtime.methods.auto_cache import profile_files
+from ...runtime.reporting.events import prompt_server
 
 if TYPE_CHECKING:
     from aiohttp.web import Request, Response

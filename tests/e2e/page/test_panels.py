@@ -1,56 +1,18 @@
 """Our nodes in the real front end, in headless Chromium, with Nodes 2.0 off and on."""
 
-from itertools import count
+import io
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from slipstream.harness.workflow import read_workflow, to_prompt
-from support.graphs import WORKFLOWS, ui_node, ui_on_demo_models, with_old_node
-from support.page import ComfyPage
+from slipstream.nodes.server.templates import FILES
+from support.graphs import WORKFLOWS, ui_node, with_old_node
+from support.page import runs_of
 
 REPORT, TIMING, TEACACHE = "SlipstreamTimingReport", "SlipstreamStepTiming", "SlipstreamTeaCache"
-seeds = count(1000)
-expect.set_options(timeout=15_000)
-
-
-@pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes2"])
-def opened(request, browser, server, pytestconfig):
-    with browser.new_context(
-        viewport={"width": 1500, "height": 900}, reduced_motion="reduce"
-    ) as context:
-        yield ComfyPage(
-            context.new_page(), server, request.param, pytestconfig.getoption("--screenshots")
-        )
-
-
-@pytest.fixture
-def comfy(opened, request):
-    is_repeat = opened.vue_nodes and request.node.get_closest_marker("classic_is_enough")
-    if is_repeat and not request.config.getoption("--thorough"):
-        pytest.skip("runs under Nodes 2.0 with --thorough")
-    yield opened
-    errors, opened.errors[:] = list(opened.errors), []
-    assert errors == []
-
-
-@pytest.fixture
-def demo(example):
-    def load(name, steps=10):
-        workflow, seed = ui_on_demo_models(name, example(name)), next(seeds)
-        for node in workflow["nodes"]:
-            if node["type"] == "KSampler":
-                node["widgets_values"][:3] = [seed, "fixed", steps]
-        return workflow | {"id": f"00000000-0000-4000-8000-{seed:012}"}
-
-    return load
-
-
-def runs_of(entry):
-    assert entry["status"]["status_str"] == "success", entry["status"]
-    return next(o for o in entry["outputs"].values() if "slipstream_report" in o)[
-        "slipstream_report"
-    ][0]["runs"]
 
 
 def assert_bars_agree(chart, run):
@@ -96,11 +58,15 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
 
 @pytest.mark.classic_is_enough
 def test_every_template_opens_from_the_browser(comfy, server):
-    for path in sorted(WORKFLOWS.glob("*.json")):
+    assert sorted(FILES.values()) == sorted(path.stem for path in WORKFLOWS.glob("*.json"))
+    for title, name in FILES.items():
+        path = WORKFLOWS / f"{name}.json"
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
         dialog = comfy.page.get_by_role("dialog")
         dialog.get_by_text("slipstream", exact=True).first.click()
-        card = dialog.get_by_test_id(f"template-workflow-{path.stem}")
+        cards = dialog.locator("[data-testid^=template-workflow-]")
+        expect(cards.first).to_contain_text("FLUX with Auto Cache")
+        card = dialog.get_by_test_id(f"template-workflow-{title}")
         card.scroll_into_view_if_needed()
         expect(card.locator("img").first).not_to_have_js_property("naturalWidth", 0)
         comfy.screenshot("templates")
@@ -108,7 +74,7 @@ def test_every_template_opens_from_the_browser(comfy, server):
         expect(dialog).to_have_count(0)
         comfy.page.wait_for_function(
             "(name) => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",
-            arg=path.stem,
+            arg=title,
         )
         # The page and comfy-cli must read the same values from the file.
         expected = to_prompt(read_workflow(path), server.client.object_info)
@@ -117,6 +83,7 @@ def test_every_template_opens_from_the_browser(comfy, server):
             assert {k: n.get(field) for k, n in found.items()} == {
                 k: n[field] for k, n in expected.items()
             }
+        expect(comfy.panel(REPORT)).to_be_visible()
         comfy.screenshot(f"template-{path.stem}")
     # The example image of a plain ComfyUI is not in this server's empty input folder.
     comfy.errors[:] = [error for error in comfy.errors if "example.png" not in error]
@@ -231,8 +198,81 @@ def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
     comfy.screenshot("nothing-skipped")
 
 
+@pytest.mark.parametrize("word", ["speed", "fast", "accelerate", "benchmark", "gpu", "wavespeed"])
+@pytest.mark.classic_is_enough
+def test_everyday_words_find_our_nodes(comfy, word):
+    comfy.page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
+    search = comfy.page.get_by_placeholder("Add a node")
+    search.fill(word)
+    try:
+        expect(comfy.page.get_by_role("option").filter(has_text="slipstream").first).to_be_visible()
+    finally:
+        search.press("Escape")
+    expect(search).to_have_count(0)
+
+
+def test_a_click_and_the_wheel_over_a_chart_with_the_properties_panel_open(comfy, demo):
+    comfy.load(demo("flux_teacache"))
+    comfy.queue()
+    toggle = comfy.page.get_by_role("button", name="Toggle properties panel")
+    toggle.first.click()
+    try:
+        comfy.look_at(REPORT)
+        chart = comfy.panel(REPORT)
+        width = chart.bounding_box()["width"]
+        chart.click()
+        if comfy.vue_nodes:  # where a click on a widget selects nothing
+            comfy.page.locator(".lg-node-header").filter(has_text="Timing Report").click()
+        properties = comfy.page.get_by_test_id("properties-panel")
+        expect(properties).to_contain_text("filename_prefix")
+        expect(properties).not_to_contain_text("slipstream_result")
+        comfy.page.wait_for_timeout(500)
+        assert chart.bounding_box()["width"] == pytest.approx(width, abs=2)
+        chart.hover()
+        comfy.page.mouse.wheel(0, 200)
+        comfy.page.wait_for_function("app.canvas.ds.scale < 0.99", timeout=5000)
+    finally:
+        toggle.first.click()
+
+
+def test_measure_fidelity_wipes_between_the_two_pictures(comfy, demo):
+    kind = "SlipstreamMeasureFidelity"
+    workflow = demo("flux_measure_fidelity", 28)
+    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 1
+    comfy.load(workflow)
+    comfy.look_at(kind)
+    (run,) = runs_of(comfy.queue())
+    panel = comfy.panel(kind)
+    expect(panel).to_contain_text(f"PSNR {run['fidelity']['psnr']:.1f} dB")
+    expect(panel.locator("img").last).to_have_js_property("naturalWidth", 192)
+    comfy.screenshot("fidelity")
+    frame, views = panel.get_by_role("slider"), []
+    for share in (0.01, 0.99):
+        box = frame.bounding_box()
+        assert box["width"] == pytest.approx(box["height"], abs=2) and box["width"] > 250
+        comfy.page.mouse.move(box["x"] + share * box["width"], box["y"] + 50)
+        expect(frame).to_have_attribute("aria-valuenow", str(round(100 * share)))
+        inner = {"x": box["x"] + 20, "y": box["y"] + 40, "width": 200, "height": 200}
+        views.append(np.asarray(Image.open(io.BytesIO(comfy.page.screenshot(clip=inner))), float))
+    assert 0 < np.abs(views[0] - views[1]).mean() < 10  # in register, and not the same
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", FILES.values())
+def test_each_template_shows_its_results_at_the_zoom_that_it_opens_with(comfy, demo, name):
+    workflow = demo(name, 14)
+    comfy.page.evaluate(
+        "(w) => app.loadGraphData(w, true, true, 'template', {openSource: 'template'})", workflow
+    )
+    comfy.page.wait_for_timeout(600)
+    comfy.screenshot(f"opened-{name}")
+    runs_of(comfy.queue())
+    expect(comfy.panel(REPORT).locator("[data-state]").first).to_be_in_viewport()
+    comfy.screenshot(f"ran-{name}")
+
+
 def test_learning_draws_the_fidelity_to_expect(comfy, demo):
-    learn, name = "SlipstreamLearnProfile", f"page {next(seeds)}"
+    learn, name = "SlipstreamLearnProfile", f"page {comfy.vue_nodes}"
     workflow = demo("flux_profile_learn", 12)
     ui_node(workflow, learn)["widgets_values"] = [name]
     ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 2
@@ -267,9 +307,7 @@ def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
     )
     comfy.look_at(REPORT)
     expect(comfy.panel(REPORT).locator("[data-state]")).to_have_count(10)
-    comfy.page.reload()
-    comfy.wait_until_ready()
-    comfy.errors[:] = [error for error in comfy.errors if "slipstream" in error.lower()]
+    comfy.reload()
     comfy.load(saved)
     comfy.look_at(REPORT)
     assert comfy.prompt() == before

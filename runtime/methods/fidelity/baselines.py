@@ -1,0 +1,66 @@
+"""Remembers plain runs, so that trying another speed-up costs only the fast run."""
+
+import hashlib
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ...options import Options
+from ...reporting import journal
+from ...reporting.graph import Graph
+from ...sampling.job import SamplingJob
+
+MOST_KEPT = 8  # samplers in a graph
+TIMING = "SlipstreamStepTiming"
+# These change nothing in a plain run.
+LEFT_OUT = (
+    *("SlipstreamAutoCache", "SlipstreamTeaCache", "SlipstreamCacheDiT", "EasyCache", "LazyCache"),
+    *("SlipstreamLearnProfile", "SlipstreamMeasureFidelity", TIMING),
+)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    latent: torch.Tensor  # on the CPU
+    milliseconds: float
+
+
+_kept: OrderedDict[str, Baseline] = OrderedDict()
+
+
+def key_of(job: SamplingJob) -> str | None:
+    """Equal where the plain run is. None without a graph, which alone shows every change."""
+    graph, sampler = Graph.running(), journal.executing_node()
+    if graph is None or sampler is None:
+        return None
+    digest = hashlib.sha256(graph.signatures(LEFT_OUT, _fingerprint)(sampler).encode())
+    for tensor in (job.noise, job.latent_image, job.mask, job.sigmas):  # a node may sample often
+        if tensor is not None:
+            digest.update(tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _fingerprint(node: Options) -> object:
+    """What tells ComfyUI that a node's file has changed. NaN means on every queue."""
+    if node.get("class_type") == TIMING:
+        return None
+    values = tree_leaves(node.get("is_changed"))
+    is_always_new = any(isinstance(value, float) and math.isnan(value) for value in values)
+    return journal.executing_prompt() if is_always_new else values
+
+
+def recall(key: str | None) -> Baseline | None:
+    if key is None or key not in _kept:
+        return None
+    _kept.move_to_end(key)
+    return _kept[key]
+
+
+def remember(key: str | None, baseline: Baseline) -> None:
+    if key is not None:
+        _kept[key] = baseline
+        while len(_kept) > MOST_KEPT:
+            _kept.popitem(last=False)

@@ -1,0 +1,164 @@
+"""Measure Fidelity: samples once more with no lossy speed-up, and compares the two results."""
+
+import logging
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TypedDict
+
+import numpy as np
+import torch
+from comfy.sd import VAE
+
+from ....cache_backends import similarity
+from ....cache_backends.profiles.bands import Bands
+from ....cache_backends.profiles.trials import latent_psnr
+from ...blocks.memory import MemoryPlan
+from ...reporting.events import show_activity
+from ...reporting.records import MethodReport, Note, method_report
+from ...sampling.job import SamplingJob
+from ...sampling.method import Method, MethodRun, SampleAgain
+from ...sampling.timeline import Timeline
+from . import baselines, pictures
+
+Pair = tuple[np.ndarray | None, np.ndarray | None]
+TITLE = "Measure Fidelity:"
+NO_SPEED_UP = Note(
+    "there is nothing to compare, because no cache of Slipstream's or ComfyUI's is at work on this "
+    "model. Add Apply Auto Cache.",
+    is_warning=True,
+)
+NO_VAE = Note("That is on ComfyUI's rough latent preview. Connect a vae for the real picture.")
+
+
+class PictureFidelity(TypedDict):
+    psnr: float | None  # None where the two are equal
+    ssim: float | None
+
+
+class Figures(TypedDict, total=False):
+    measured_on: str  # "vae", "preview" or "latent"
+    psnr: float | None
+    ssim: float | None
+    pictures: list[PictureFidelity]
+    file: pictures.PairFile
+
+
+class FidelityReport(MethodReport, Figures):
+    speedup: float
+    plain_ms: float
+    fast_ms: float
+    baseline_reused: bool
+
+
+@dataclass(frozen=True)
+class FidelityMethod(Method):
+    slot = "fidelity"
+
+    vae: VAE | None
+
+    def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "FidelityRun":
+        return FidelityRun(job, self.vae)
+
+
+class FidelityRun(MethodRun):
+    def __init__(self, job: SamplingJob, vae: VAE | None) -> None:
+        self._job, self._vae = job, vae
+        self.samples_again = "cache" in job.slots or job.core_cache is not None
+        self._key = baselines.key_of(job) if self.samples_again else None
+        self._baseline = baselines.recall(self._key)
+        self._is_reused, self._failure = self._baseline is not None, NO_SPEED_UP
+
+    def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
+        if self._baseline is not None:
+            return
+        show_activity(self._job.nodes.get("fidelity"), "Sampling once more, with no speed-up…")
+        try:
+            plain = sample_again([])
+        except Exception as error:  # the user's own picture is finished, and must not be lost
+            self._failure = _failure("the plain run", error)
+            return
+        self._baseline = baselines.Baseline(plain.latent.cpu(), plain.timeline.sampling_ms())
+        baselines.remember(self._key, self._baseline)
+
+    def report(self, timeline: Timeline, latent: torch.Tensor) -> MethodReport:
+        if self._baseline is None:
+            return method_report(TITLE, self._failure)
+        plain = self._baseline.latent.to(latent.device)
+        if not (plain.isfinite().all() and latent.isfinite().all()):
+            side = "fast" if plain.isfinite().all() else "plain"
+            return method_report(TITLE, Note(f"the {side} run holds NaN or infinity.", True))
+        figures, notes = self._compared(plain, latent)
+        plain_ms, fast_ms = self._baseline.milliseconds, timeline.sampling_ms()
+        times = f"{fast_ms / 1000:.2f} s against {plain_ms / 1000:.2f} s"
+        headline = Note(f"{_in_words(figures)}, at {plain_ms / fast_ms:.2f}x the speed ({times}).")
+        if self._is_reused:
+            notes.append(Note("The plain run is the one from an earlier queue."))
+        if len(self._job.packed_shapes) > 1 and figures["measured_on"] != "latent":
+            notes.append(Note("The sound is not measured."))
+        report: FidelityReport = {
+            **figures,
+            "speedup": round(plain_ms / fast_ms, 3),
+            "plain_ms": round(plain_ms, 3),
+            "fast_ms": round(fast_ms, 3),
+            "baseline_reused": self._is_reused,
+            **method_report(TITLE, headline, *notes),
+        }
+        return report
+
+    def _pictures(self, plain: torch.Tensor, fast: torch.Tensor) -> tuple[str, Pair, list[Note]]:
+        """By the best decoder that works."""
+        job, notes = self._job, [NO_VAE]
+        if vae := self._vae:
+            try:
+                return (
+                    "vae",
+                    (pictures.decoded(job, plain, vae), pictures.decoded(job, fast, vae)),
+                    [],
+                )
+            except Exception as error:  # as with another model's VAE
+                notes = [_failure("the vae", error), Note("So this is on the latent preview.")]
+        return "preview", (pictures.previewed(job, plain), pictures.previewed(job, fast)), notes
+
+    def _compared(self, plain: torch.Tensor, fast: torch.Tensor) -> tuple[Figures, list[Note]]:
+        measured_on, (before, after), notes = self._pictures(plain, fast)
+        if before is None or after is None:
+            psnr = latent_psnr(Bands(self._job.packed_shapes, None), plain, fast)
+            note = Note("That is on the latent, since there is no picture to show.")
+            return {"measured_on": "latent", "psnr": psnr, "ssim": None}, [note]
+        pairs = list(zip(before, after, strict=True))
+        psnrs = [similarity.psnr(*pair) for pair in pairs]
+        ssims = [similarity.ssim(*pair) for pair in pairs]
+        changed = [psnr for psnr in psnrs if psnr < math.inf]
+        mean_ssim = None if None in ssims else fmean(ssim or 0 for ssim in ssims)
+        mean = _rounded(fmean(changed or [math.inf]), mean_ssim)
+        if len(pairs) > 1 and changed:
+            text = f"That is the mean of {len(pairs)}. The worst is shown, at {min(psnrs):.1f} dB."
+            notes.insert(0, Note(text))
+        figures: Figures = {
+            "measured_on": measured_on,
+            "psnr": mean["psnr"],
+            "ssim": mean["ssim"],
+            "pictures": list(map(_rounded, psnrs, ssims)),
+            "file": pictures.save_pair(*pairs[psnrs.index(min(psnrs))]),
+        }
+        return figures, notes
+
+
+def _rounded(psnr: float, ssim: float | None) -> PictureFidelity:
+    return {
+        "psnr": None if psnr == math.inf else round(psnr, 3),
+        "ssim": None if ssim is None else round(ssim, 5),
+    }
+
+
+def _in_words(figures: Figures) -> str:
+    if figures["psnr"] is None:
+        return "the pictures are equal"
+    ssim = "" if figures["ssim"] is None else f" and SSIM {figures['ssim']:.4f}"
+    return f"PSNR {figures['psnr']:.1f} dB{ssim}"
+
+
+def _failure(what: str, error: Exception) -> Note:
+    logging.getLogger("slipstream").debug("Measure Fidelity failed", exc_info=True)
+    return Note(f"{what} failed ({type(error).__name__}: {error}).", is_warning=True)

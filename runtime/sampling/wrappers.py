@@ -1,0 +1,182 @@
+"""The two wrappers through which ComfyUI's sampling starts a run of the methods."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+import comfy.cli_args
+import torch
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from comfy.samplers import KSAMPLER, CFGGuider
+
+from ..blocks.memory import LatentShapes, MemoryPlan, reserve
+from ..options import Options, with_wrapper
+from ..reporting.events import PageEvents
+from ..reporting.graph import NodeOrigin
+from . import core_caches
+from .job import SamplingJob
+from .method import Method, MethodRun, Sampled
+from .rehearsal import separate_copy
+from .run import Run
+from .summary import publish
+
+KEY = "slipstream_preparation"
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """From the outer wrapper to the inner one."""
+
+    memory: dict[str, MemoryPlan]  # by slot
+    shapes: LatentShapes
+    reports_due: list[Callable[[], None]] = field(default_factory=list)
+
+
+def around_loading(
+    methods: dict[str, Method],
+    executor: WrapperExecutor,
+    noise: torch.Tensor,
+    *args: object,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """Reserves memory before ComfyUI loads the model, and reports once it may be unloaded."""
+    guider = cast(CFGGuider, executor.class_obj)
+    shapes = kwargs.get("latent_shapes") or [noise.shape]
+    memory = {
+        slot: plan
+        for slot, method in methods.items()
+        if (plan := method.memory_plan(guider, shapes))
+    }
+    options = guider.model_options  # this run's own copy
+    options[KEY] = preparation = Preparation(memory, shapes)
+    with ExitStack() as stack:
+        if memory:
+            wrapper = partial(reserve, sum(plan.reserved_bytes for plan in memory.values()))
+            # Innermost, after any wrapper that changes the shape.
+            options["transformer_options"] = with_wrapper(
+                options["transformer_options"], WrappersMP.PREPARE_SAMPLING, KEY, wrapper
+            )
+            stack.enter_context(_without_comfy_compiler())
+        latent = executor(noise, *args, **kwargs)
+    while preparation.reports_due:
+        preparation.reports_due.pop(0)()
+    return latent
+
+
+@contextmanager
+def _without_comfy_compiler() -> Iterator[None]:
+    """Newer ComfyUI's own compiler aborts the process when a tensor outlives its block."""
+    flags = vars(comfy.cli_args.args)
+    if flags.get("disable_comfy_compiler", True):
+        yield
+        return
+    flags["disable_comfy_compiler"] = True
+    try:
+        yield
+    finally:
+        flags["disable_comfy_compiler"] = False
+
+
+def around_sampler(
+    methods: dict[str, Method],
+    origins: dict[str, NodeOrigin],
+    executor: WrapperExecutor,
+    guider: CFGGuider,
+    sigmas: torch.Tensor,
+    extra_args: Options,
+    callback: Callable[..., object] | None,
+    noise: torch.Tensor,
+    latent_image: torch.Tensor | None = None,
+    denoise_mask: torch.Tensor | None = None,
+    *args: object,
+    **kwargs: object,
+) -> torch.Tensor:
+    inputs = (noise, latent_image, denoise_mask)
+    if len(sigmas) < 2:
+        return executor(guider, sigmas, extra_args, callback, *inputs, *args, **kwargs)
+    preparation: Preparation | None = guider.model_options.get(KEY)
+    job = SamplingJob(
+        guider=guider,
+        sampler=cast(KSAMPLER, executor.class_obj),
+        sigmas=sigmas.clone(),  # uni_pc changes them in place
+        noise=noise,
+        latent_image=latent_image,
+        mask=denoise_mask,
+        seed=extra_args.get("seed"),
+        packed_shapes=preparation.shapes if preparation else [noise.shape],
+        nodes={slot: origin.node_id() for slot, origin in origins.items()},
+        slots=frozenset(methods),
+    )
+    memory = preparation.memory if preparation else {}
+    runs = {slot: method.start(job, memory.get(slot)) for slot, method in methods.items()}
+    again = (
+        Repeater(job, executor, extra_args) if any(r.samples_again for r in runs.values()) else None
+    )
+    events = PageEvents(*job.nodes.values())
+    run = Run(job, list(runs.values()), events)
+    try:
+        with _leading_to(run, guider, extra_args) as arguments:
+            callback = partial(run.callback, callback)
+            latent = executor(guider, sigmas, arguments, callback, *inputs, *args, **kwargs)
+            run.timeline.finish()
+        for method in runs.values():
+            if again and method.samples_again:
+                method.after_sampling(latent, again.sample)
+            method.release()
+    finally:
+        for method in runs.values():
+            method.release()
+    report = partial(publish, job, run.timeline, runs, latent, events)
+    if preparation:
+        preparation.reports_due.append(report)
+    else:  # another pack's guider went round the outer wrapper
+        report()
+    return latent
+
+
+class Repeater:
+    """Samples a job again, unseen and with no lossy speed-up. It is made before the first run."""
+
+    def __init__(self, job: SamplingJob, executor: WrapperExecutor, extra_args: Options) -> None:
+        self._job, self._executor, self._extra_args = job, executor, extra_args
+        self._sampler = separate_copy(job.sampler)
+        self._inputs = [None if t is None else t.clone() for t in (job.noise, job.latent_image)]
+        self._gpus = [job.noise.device] if job.noise.is_cuda else []
+        self._random = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
+
+    def sample(self, methods: list[MethodRun]) -> Sampled:
+        job, rest = self._job, copy.copy(self._executor)  # through other nodes' wrappers too
+        rest.class_obj = sampler = separate_copy(self._sampler)
+        rest.original = sampler.sample
+        run = Run(job, methods, None)
+        with (
+            _leading_to(run, job.guider, self._extra_args, core_caches.without) as arguments,
+            torch.random.fork_rng(self._gpus),
+        ):
+            torch.set_rng_state(self._random[0])  # s_churn's noise has no seed of its own
+            for gpu, state in zip(self._gpus, self._random[1], strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+            inputs = [None if t is None else t.clone() for t in self._inputs]
+            callback = partial(run.callback, None)
+            latent = rest(
+                job.guider, job.sigmas.clone(), arguments, callback, *inputs, job.mask, True
+            )
+            run.timeline.finish()
+        return Sampled(latent, run.timeline)
+
+
+@contextmanager
+def _leading_to(
+    run: Run, guider: CFGGuider, extra_args: Options, change: Callable[[Options], Options] = dict
+) -> Iterator[Options]:
+    """The sampler's arguments for this run. Meanwhile the guider's own options lead to it too."""
+    guider_options = guider.model_options
+    guider.model_options = run.added_to(change(guider_options))
+    try:
+        yield {**extra_args, "model_options": run.added_to(change(extra_args["model_options"]))}
+    finally:
+        guider.model_options = guider_options
+        run.release()

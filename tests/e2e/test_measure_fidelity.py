@@ -1,0 +1,87 @@
+"""Measure Fidelity over the API: what it remembers, and that it agrees with `compare`."""
+
+import copy
+
+import pytest
+
+from slipstream.harness.compare.comparison import Comparison
+from slipstream.harness.compare.results import read_result
+from slipstream.harness.graphs.edits import CACHE_NODES, bypassed, overridden
+from slipstream.harness.runner import run_prompt
+from support.graphs import node_id, report_of
+
+MEASURE, AUTO = "SlipstreamMeasureFidelity", "SlipstreamAutoCache"
+SMALL = ("KSampler.steps=16", "EmptySD3LatentImage.batch_size=3")
+
+
+def with_measuring(prompt):
+    sampler = prompt[node_id(prompt, "KSampler")]["inputs"]
+    inputs = {"model": sampler["model"], "vae": [node_id(prompt, "DemoVAELoader"), 0]}
+    sampler["model"] = ["measure", 0]
+    return prompt | {"measure": {"class_type": MEASURE, "inputs": inputs}}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("flux_auto_cache", SMALL),
+        (
+            "wan_teacache",
+            ("EmptyHunyuanLatentVideo.batch_size=1", "SaveAnimatedWEBP.lossless=true"),
+        ),
+    ],
+)
+def test_it_agrees_with_compare(server, example, tmp_path, name, settings):
+    prompt = example(name, *settings)
+    run_prompt(server.client, bypassed(prompt, CACHE_NODES), tmp_path / "base")
+    report = run_prompt(server.client, with_measuring(prompt), tmp_path / "new")["runs"][0][
+        "fidelity"
+    ]
+    pairs = Comparison(read_result(tmp_path / "base"), read_result(tmp_path / "new")).pairs
+    assert [p["psnr"] for p in report["pictures"]] == pytest.approx(
+        [p.psnr for p in pairs], abs=2e-3
+    )
+    assert [p["ssim"] for p in report["pictures"]] == pytest.approx(
+        [p.ssim for p in pairs], abs=2e-5
+    )
+    assert report["speedup"] == pytest.approx(report["plain_ms"] / report["fast_ms"], abs=1e-3)
+    server.client.download(report["file"], tmp_path / "pair")
+    assert (tmp_path / "pair").stat().st_size > 1000
+
+
+def test_only_a_caches_settings_keep_the_baseline(server, example):
+    prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=501")
+    sampler = node_id(prompt, "KSampler")
+    shift = {"model": prompt[sampler]["inputs"]["model"], "shift": 3.0}  # after the cache
+    prompt["shift"] = {"class_type": "ModelSamplingAuraFlow", "inputs": shift}
+    prompt[sampler]["inputs"]["model"] = ["shift", 0]
+
+    def is_reused(*changes):
+        changed = overridden(prompt, changes, server.client.object_info)
+        (run,) = report_of(server.client.execute(changed, 120))["runs"]
+        assert run["measured_speedup"] == run["fidelity"]["speedup"]
+        return run["fidelity"]["baseline_reused"]
+
+    assert not is_reused()
+    assert is_reused(f"{AUTO}.speedup=2")
+    for change in (
+        "KSampler.seed=502",
+        "Prompt.text=red box",
+        "shift.shift=2",
+        "FluxGuidance.guidance=2",
+    ):
+        assert not is_reused(change), change
+    assert is_reused(f"{AUTO}.speedup=1.5")
+
+
+def test_two_samplers_are_each_measured_from_their_own_input(server, example):
+    prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=503")
+    first = node_id(prompt, "KSampler")
+    prompt["second"] = copy.deepcopy(prompt[first])
+    prompt["second"]["inputs"].update(latent_image=[first, 0], denoise=0.6)
+    prompt[node_id(prompt, "SlipstreamTimingReport")]["inputs"]["after"] = ["second", 0]
+    for speedup, reused in ((2, [False, False]), (2.5, [True, False])):
+        prompt[node_id(prompt, AUTO)]["inputs"]["speedup"] = speedup
+        runs = report_of(server.client.execute(prompt, 120))["runs"]
+        assert [run["fidelity"]["baseline_reused"] for run in runs] == reused
+        assert all(20 < run["fidelity"]["psnr"] < 80 for run in runs)

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
+from PIL import Image
+from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
+from slipstream.cache_backends import similarity
+from slipstream.harness.benchmarks.encoders import image_vae
+from slipstream.harness.demo.standins.loaders import Autoencoder, with_input_copy
+from slipstream.nodes.measure_fidelity import MeasureFidelity
+from support import patches
+from support.models import auto_cache, cache_dit, sample, shared_model, teacache
+from support.zoo import job_for, specimen_model
+
+CACHES = {
+    "auto": auto_cache,
+    "teacache": teacache,
+    "cache-dit": cache_dit,
+    "easycache": lambda m: EasyCacheNode.execute(with_input_copy(m), 5.0, 0.1, 0.9, False)[0],
+    "lazycache": lambda m: LazyCacheNode.execute(m, 5.0, 0.1, 0.9, False)[0],
+}
+FLUX_VAE = Autoencoder("flux")
+
+
+@pytest.fixture(autouse=True)
+def temp(tmp_path, monkeypatch):
+    monkeypatch.setattr("folder_paths.temp_directory", str(tmp_path))
+    return tmp_path
+
+
+def measured(model, vae=FLUX_VAE):
+    return MeasureFidelity.execute(model, vae)[0]
+
+
+def psnr(plain, fast):
+    sides = ((FLUX_VAE.decode(r.latent) * 255).clamp(0, 255).byte().numpy() for r in (plain, fast))
+    return peak_signal_noise_ratio(*sides)
+
+
+@pytest.mark.parametrize("comes_first", [False, True])
+@pytest.mark.parametrize("cache", CACHES)
+def test_the_result_stays_and_the_baseline_is_the_plain_run(cache, comes_first):
+    model, cached = shared_model("flux"), CACHES[cache]
+    plain, fast = sample(model, 14), sample(cached(model), 14)
+    both = sample(cached(measured(model)) if comes_first else measured(cached(model)), 14)
+    assert both.equals(fast) and not fast.equals(plain)
+    assert both.blocks == fast.blocks + plain.blocks
+    assert both.run["fidelity"]["psnr"] == pytest.approx(psnr(plain, fast), abs=1e-3)
+    assert len(both.run["steps"]) == 14
+
+
+@pytest.mark.parametrize(
+    "sampler", ["heun", "uni_pc", "euler_ancestral", "dpmpp_2m_sde", "euler_cfg_pp", "dpm_adaptive"]
+)
+def test_any_sampler(sampler):
+    model, job = shared_model("flux"), {"sampler": sampler, "cfg": 2.0}
+    plain, fast = sample(model, 10, **job), sample(cache_dit(model), 10, **job)
+    both = sample(measured(cache_dit(model)), 10, **job)
+    assert both.equals(fast)
+    assert both.run["fidelity"]["psnr"] == pytest.approx(psnr(plain, fast), abs=1e-3)
+
+
+def test_the_baseline_has_other_nodes_wrappers_and_the_same_unseeded_noise():
+    def noisy(executor, guider, sigmas, arguments, callback, noise, *rest):
+        return executor(guider, sigmas, arguments, callback, noise + torch.randn_like(noise), *rest)
+
+    model = measured(cache_dit(shared_model("flux"), 1e-9))
+    model = patches.wrapped(model, noisy, WrappersMP.SAMPLER_SAMPLE)
+    report = sample(model).run["fidelity"]
+    assert (report["psnr"], report["ssim"]) == (None, 1.0)
+    assert "the pictures are equal" in report["message"]
+
+
+def test_without_a_vae_it_uses_the_preview_and_says_so(temp):
+    report = sample(measured(teacache(shared_model("wan")), None), 8).run["fidelity"]
+    assert report["measured_on"] == "preview" and "latent preview" in report["message"]
+    with Image.open(temp / report["file"]["filename"]) as video:
+        assert (video.size, video.n_frames) == ((16, 8), 2)
+
+
+def test_packed_sound_is_left_out_and_named():
+    model = measured(auto_cache(specimen_model("LTX-2")), None)
+    report = sample(model, 14, **job_for("LTX-2")).run["fidelity"]
+    assert report["psnr"] > 10
+    assert "sound is not measured" in report["message"] or report["measured_on"] == "latent"
+
+
+def test_a_vae_that_fails_costs_no_picture():
+    model = teacache(shared_model("wan22_5b"))  # of 48
+    result = sample(measured(model, image_vae(32, 1)))  # of 16 channels
+    assert result.equals(sample(model))
+    report = result.run["fidelity"]
+    assert (report["warning"], report["measured_on"]) == (True, "preview")
+    assert "the vae failed" in report["message"]
+
+
+def test_with_no_cache_it_says_so_and_samples_once():
+    plain, result = sample(shared_model("flux")), sample(measured(shared_model("flux")))
+    assert result.blocks == plain.blocks
+    assert "nothing to compare" in result.run["fidelity"]["message"]
+
+
+def test_the_figures_are_scikit_images():
+    generator = np.random.default_rng(0)
+    plain = generator.integers(0, 256, (3, 21, 30, 3), np.uint8)
+    fast = (plain + generator.normal(0, 20, plain.shape)).clip(0, 255).astype(np.uint8)
+    ssims = [
+        structural_similarity(*pair, channel_axis=-1) for pair in zip(plain, fast, strict=True)
+    ]
+    assert similarity.ssim(plain, fast) == pytest.approx(np.mean(ssims), abs=1e-9)
+    assert similarity.psnr(plain, fast) == pytest.approx(peak_signal_noise_ratio(plain, fast))
