@@ -5,6 +5,7 @@ import os
 
 import psutil
 
+from slipstream.harness.demo.swap import SIZED_NODES
 from slipstream.harness.host import PACK_ROOT
 
 WORKFLOWS = PACK_ROOT / "workflows"
@@ -26,9 +27,9 @@ def ui_on_demo_models(name, prompt):
     """An example in UI format, with the loaders and sizes of its demo `prompt`."""
     workflow = json.loads((WORKFLOWS / f"{name}.json").read_bytes())
     for node in workflow["nodes"]:
-        if "Load" in node["type"] or node["type"].startswith("Empty"):
+        if "Load" in node["type"] or node["type"] in SIZED_NODES:
             demo = prompt[str(node["id"])]
-            values = list(demo["inputs"].values())
+            values = [value for value in demo["inputs"].values() if not isinstance(value, list)]
             node.update(type=demo["class_type"], widgets_values=values, properties={})
     return workflow
 
