@@ -153,4 +153,4 @@ def _settings(run: dict[str, Any]) -> str:
     settings = {**sampling, **run["cache"]["settings"]}
     if run["cache"]["polynomial"]:
         settings["polynomial"] = run["cache"]["polynomial"]
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
+    return ", ".join(f"{key}={value}" for key, value in settings.items() if value != "")

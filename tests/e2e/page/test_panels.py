@@ -211,6 +211,7 @@ def test_everyday_words_find_our_nodes(comfy, word):
     expect(search).to_have_count(0)
 
 
+@pytest.mark.classic_is_enough
 def test_a_click_and_the_wheel_over_a_chart_with_the_properties_panel_open(comfy, demo):
     comfy.load(demo("flux_teacache"))
     comfy.queue()
@@ -271,6 +272,7 @@ def test_each_template_shows_its_results_at_the_zoom_that_it_opens_with(comfy, d
     comfy.screenshot(f"ran-{name}")
 
 
+@pytest.mark.classic_is_enough
 def test_learning_draws_the_fidelity_to_expect(comfy, demo):
     learn, name = "SlipstreamLearnProfile", f"page {comfy.vue_nodes}"
     workflow = demo("flux_profile_learn", 12)
