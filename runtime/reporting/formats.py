@@ -141,6 +141,8 @@ class ProfileEntry(Strict):
         sizes = (len(self.values), len(self.roots), set(map(len, self.roots)), len(self.deviations))
         if sizes != (bands, bands, {triangle}, 3 * bands * velocities):
             raise ValueError("its lists are not as long as its conditions say")
+        if min(self.deviations[: bands * velocities]) < 0:
+            raise ValueError("its deviations hold a negative square")
         return self
 
 

@@ -152,6 +152,7 @@ class Repeater:
         rest.class_obj = sampler = separate_copy(self._sampler)
         rest.original = sampler.sample
         run = Run(job, methods, None)
+        _rewind_hooks(job.guider)
         with (
             _leading_to(run, job.guider, self._extra_args, core_caches.without) as arguments,
             torch.random.fork_rng(self._gpus),
@@ -166,6 +167,20 @@ class Repeater:
             )
             run.timeline.finish()
         return Sampled(latent, run.timeline)
+
+
+def _rewind_hooks(guider: CFGGuider) -> None:
+    """A hook LoRA's keyframes only move forward, and its weights stay at the last strength."""
+    groups = [
+        cond["hooks"]
+        for conds in guider.conds.values()
+        for cond in conds or ()
+        if cond.get("hooks")
+    ]
+    for group in groups:
+        group.reset()
+    if groups:
+        guider.model_patcher.clean_hooks()
 
 
 @contextmanager

@@ -85,3 +85,22 @@ def test_two_samplers_are_each_measured_from_their_own_input(server, example):
         runs = report_of(server.client.execute(prompt, 120))["runs"]
         assert [run["fidelity"]["baseline_reused"] for run in runs] == reused
         assert all(20 < run["fidelity"]["psnr"] < 80 for run in runs)
+
+
+def test_each_prompt_of_a_list_has_its_own_baseline(server, example):
+    prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=504")
+    texts = {"red": "red ball grass", "blue": "blue box sand"}
+    prompt |= {
+        k: {"class_type": "PrimitiveString", "inputs": {"value": v}} for k, v in texts.items()
+    }
+    items = {f"inputs.input{index}": [key, 0] for index, key in enumerate(texts)}
+    prompt["list"] = {"class_type": "CreateList", "inputs": items}
+    prompt[node_id(prompt, "CLIPTextEncode")]["inputs"]["text"] = ["list", 0]
+    for speedup, reused in ((2, False), (2.5, True)):
+        prompt[node_id(prompt, AUTO)]["inputs"]["speedup"] = speedup
+        outputs = server.client.execute(prompt, 120).outputs
+        report = outputs[node_id(prompt, "SlipstreamTimingReport")]["slipstream_report"][-1]
+        found = [run["fidelity"] for run in report["runs"]]
+        assert [(each["baseline_reused"], each["psnr"] > 25) for each in found] == [
+            (reused, True)
+        ] * 2

@@ -1,6 +1,8 @@
+import comfy.hooks
 import numpy as np
 import pytest
 import torch
+from comfy.model_management import InterruptProcessingException
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from PIL import Image
@@ -8,10 +10,11 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from slipstream.cache_backends import similarity
 from slipstream.harness.benchmarks.encoders import image_vae
+from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.standins.loaders import Autoencoder, with_input_copy
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from support import patches
-from support.models import auto_cache, cache_dit, sample, shared_model, teacache
+from support.models import auto_cache, cache_dit, fresh_model, sample, shared_model, teacache
 from support.zoo import job_for, specimen_model
 
 CACHES = {
@@ -94,6 +97,43 @@ def test_a_vae_that_fails_costs_no_picture():
     report = result.run["fidelity"]
     assert (report["warning"], report["measured_on"]) == (True, "preview")
     assert "the vae failed" in report["message"]
+
+
+def test_an_interrupt_in_the_plain_run_ends_the_queue():
+    calls = []
+
+    def interrupt(executor, *args, **kwargs):
+        calls.append(1)
+        if len(calls) == 8:
+            raise InterruptProcessingException
+        return executor(*args, **kwargs)
+
+    with pytest.raises(InterruptProcessingException):
+        sample(patches.wrapped(measured(teacache(shared_model("flux"))), interrupt), 6)
+
+
+def test_the_plain_run_starts_at_a_hook_loras_first_keyframe():
+    weights = {"diffusion_model.final_layer.linear.diff": patches.seeded(64, 128) * 0.1}
+    hooks, keyframes = (
+        comfy.hooks.create_hook_lora(weights, 1.0, 0.0),
+        comfy.hooks.HookKeyframeGroup(),
+    )
+    for strength, start in ((1.0, 0.0), (0.0, 0.5)):
+        keyframes.add(comfy.hooks.HookKeyframe(strength, start))
+    hooks.set_keyframes_on_hooks(keyframes)
+    model = fresh_model("flux")
+    result = sample(measured(cache_dit(model, 1e-9)), positive=random_text(1, hooks=hooks))
+    assert not result.equals(sample(model))
+    assert "the pictures are equal" in result.run["fidelity"]["message"]
+
+
+def test_a_temp_folder_that_cannot_be_written_costs_no_picture(temp, monkeypatch):
+    (temp / "file").touch()
+    monkeypatch.setattr("folder_paths.temp_directory", str(temp / "file"))
+    model = teacache(shared_model("flux"))
+    result = sample(measured(model))
+    assert result.equals(sample(model))
+    assert "the comparison failed" in result.run["fidelity"]["message"]
 
 
 def test_with_no_cache_it_says_so_and_samples_once():

@@ -1,6 +1,7 @@
 """Memory management, traffic, refusals and messages."""
 
 import gc
+from functools import partial
 
 import comfy.hooks
 import comfy.model_management
@@ -14,6 +15,7 @@ from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo import architectures
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.transport.local import WorkerProcess
+from slipstream.runtime.parallel.worker.worker import Worker
 from support import parallel, patches
 from support.models import cache_dit, empty_latent, sample
 from support.parallel import alone, assert_close, model_file, spread, workers_of
@@ -149,3 +151,11 @@ def test_an_unsupported_model_is_named(two, monkeypatch):
     monkeypatch.setitem(parallel.KINDS, "camera", camera)
     with pytest.raises(ValueError, match=r"does not support this model \(WAN21_Camera\)"):
         spread("camera")
+
+
+def test_a_command_that_failed_unwatched_fails_the_next_one(two):
+    model = spread("wan")
+    workers = model.model.remote._workers
+    workers.submit(partial(Worker.patch, model=-1, patches={}, compute_dtype=None))
+    with pytest.raises(RuntimeError, match="failed: KeyError"):
+        workers.run(partial(Worker.end_run, model=-1), 60)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from comfy.model_management import InterruptProcessingException
 from comfy.model_patcher import ModelPatcher
 
 from ....cache_backends.profiles.planning import Planner
@@ -63,6 +64,8 @@ class LearningRun(MethodRun):
             self._learn(latent, sample_again)
         except DoesNotFit as cause:
             self._progress.not_learned = str(cause)
+        except InterruptProcessingException:  # an Exception in older ComfyUI
+            raise
         except Exception as error:  # the picture is finished, and must not be lost
             logging.getLogger("slipstream").debug("Learning failed", exc_info=True)
             self._progress.not_learned = f"of an error ({type(error).__name__}: {error})"

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,7 @@ class Baseline:
 
 
 _kept: OrderedDict[str, Baseline] = OrderedDict()
+_runs: Counter[tuple[str | None, str]] = Counter()  # by prompt and node
 
 
 def key_of(job: SamplingJob) -> str | None:
@@ -37,10 +38,21 @@ def key_of(job: SamplingJob) -> str | None:
     if graph is None or sampler is None:
         return None
     digest = hashlib.sha256(graph.signatures(LEFT_OUT, _fingerprint)(sampler).encode())
-    for tensor in (job.noise, job.latent_image, job.mask, job.sigmas):  # a node may sample often
+    # A node may sample often, as for each prompt of a list or each cell of a plot.
+    digest.update(f"{_count_run(sampler)} {job.seed} {job.cfg}".encode())
+    for tensor in (job.noise, job.latent_image, job.mask, job.sigmas):
         if tensor is not None:
             digest.update(tensor.float().cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _count_run(sampler: str) -> int:
+    """Which of this node's runs in this prompt it is."""
+    prompt = journal.executing_prompt()
+    if any(earlier != prompt for earlier, _ in _runs):
+        _runs.clear()
+    _runs[prompt, sampler] += 1
+    return _runs[prompt, sampler]
 
 
 def _fingerprint(node: Options) -> object:

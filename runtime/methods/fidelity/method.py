@@ -8,6 +8,7 @@ from typing import TypedDict
 
 import numpy as np
 import torch
+from comfy.model_management import InterruptProcessingException
 from comfy.sd import VAE
 
 from ....cache_backends import similarity
@@ -88,7 +89,10 @@ class FidelityRun(MethodRun):
         if not (plain.isfinite().all() and latent.isfinite().all()):
             side = "fast" if plain.isfinite().all() else "plain"
             return method_report(TITLE, Note(f"the {side} run holds NaN or infinity.", True))
-        figures, notes = self._compared(plain, latent)
+        try:
+            figures, notes = self._compared(plain, latent)
+        except Exception as error:  # as with a full disk
+            return method_report(TITLE, _failure("the comparison", error))
         plain_ms, fast_ms = self._baseline.milliseconds, timeline.sampling_ms()
         times = f"{fast_ms / 1000:.2f} s against {plain_ms / 1000:.2f} s"
         headline = Note(f"{_in_words(figures)}, at {plain_ms / fast_ms:.2f}x the speed ({times}).")
@@ -160,5 +164,7 @@ def _in_words(figures: Figures) -> str:
 
 
 def _failure(what: str, error: Exception) -> Note:
+    if isinstance(error, InterruptProcessingException):  # an Exception in older ComfyUI
+        raise error
     logging.getLogger("slipstream").debug("Measure Fidelity failed", exc_info=True)
     return Note(f"{what} failed ({type(error).__name__}: {error}).", is_warning=True)

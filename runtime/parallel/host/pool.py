@@ -53,9 +53,10 @@ class Workers:
         deadline, futures = time.monotonic() + timeout, self.submit(command, ranks)
         while True:
             pending = wait(futures.values(), SECONDS_BETWEEN_CHECKS).not_done
-            if not pending and not any(future.exception() for future in futures.values()):
+            has_failed = self._failures or any(f.done() and f.exception() for f in futures.values())
+            if not pending and not has_failed:
                 return [future.result() for future in futures.values()]
-            if self._failures or not pending:
+            if has_failed:
                 raise self._stop(self._cause())
             if time.monotonic() > deadline:
                 silent = ", ".join(self._name(r) for r in futures if futures[r] in pending)

@@ -91,6 +91,7 @@ def changed(key, change):
         (lambda _: (SAMPLES / "teacache_calibration_v1.json").read_text(), "a slipstream.teacache"),
         (changed("roots", lambda roots: [root[1:] for root in roots]), "not as long"),
         (changed("deviations", lambda values: [float("nan"), *values[1:]]), "finite"),
+        (changed("deviations", lambda values: [-1.0, *values[1:]]), "negative square"),
         (changed("pictures", lambda _: 0), "pictures"),
     ],
 )
