@@ -17,8 +17,8 @@ from .links import link_folder
 # Without --thorough: what meets ComfyUI's own code, in one precision.
 ON_OLDER_COMFYUI = (
     "not (bf16 or test_memory or test_compile or test_any_settings or test_auto_cache "
-    "or test_a_damaged or test_a_name_stays or test_every_sampler_without_noise "
-    "or test_a_nearby_schedule)"
+    "or test_a_damaged or test_a_name_stays or test_profiles.py or test_any_sampler)"
+    " or test_a_figure_comes_only"
 )
 
 

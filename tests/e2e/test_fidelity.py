@@ -33,8 +33,8 @@ DETERMINISTIC = [
     ("model", "sampler", "steps", "targets"),
     [
         ("cifar10-flow", "euler", 28, {2: 45, 3: 37, 4: 31}),
-        ("cifar10-eps", "euler", 28, {2: 46, 3: 36, 4: 27}),
-        ("cifar10-flow", "res_multistep", 20, {2: 35.5}),
+        pytest.param("cifar10-eps", "euler", 28, {2: 46, 3: 36, 4: 27}, marks=pytest.mark.thorough),
+        pytest.param("cifar10-flow", "res_multistep", 20, {2: 35.5}, marks=pytest.mark.thorough),
     ],
 )
 def test_the_targets_on_real_weights(model, sampler, steps, targets):

@@ -50,7 +50,9 @@ def test_the_route_gives_nothing_but_profiles(server):
 @pytest.mark.parametrize(
     ("model", "sampler", "steps", "targets"),
     [
-        ("cifar10-flow", "euler", 28, {3: 45, 4: 38, 5.6: 32}),
+        pytest.param(
+            "cifar10-flow", "euler", 28, {3: 45, 4: 38, 5.6: 32}, marks=pytest.mark.thorough
+        ),
         ("cifar10-flow", "euler", 8, {2: 37}),
         pytest.param("cifar10-flow", "res_multistep", 20, {2: 44}, marks=pytest.mark.thorough),
         ("demo-flux", "euler", 28, {4: 43}),

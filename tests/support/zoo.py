@@ -100,7 +100,7 @@ VACE = {"vace_frames": [seeded(1, 32, 2, 8, 8)], "vace_strength": [1.0]}
 
 ZOO = {
     "FLUX.1 dev, schnell, Fill": Specimen("Flux", FLUX),
-    "FLUX.1 Kontext": Specimen("Flux", FLUX, {"reference_latents": PICTURE}, "flux-kontext"),
+    "FLUX.1 Kontext": Specimen("Flux", FLUX, {"reference_latents": PICTURE}),
     "FLUX.2": Specimen("Flux2", FLUX2, {"reference_latents": [seeded(1, 128, 4, 4)]}),
     "Chroma": Specimen("Chroma", CHROMA),
     "Chroma Radiance": Specimen("ChromaRadiance", RADIANCE),
@@ -108,14 +108,12 @@ ZOO = {
     "Qwen-Image-Edit": Specimen("QwenImage", QWEN, EDIT),
     "HunyuanVideo": Specimen("HunyuanVideo", HUNYUAN),
     "HunyuanVideo I2V": Specimen("HunyuanVideo", HUNYUAN, {"guiding_frame_index": 0}),
-    "LTX-Video": Specimen("LTXV", LTX, MASK, "ltxv"),
+    "LTX-Video": Specimen("LTXV", LTX, MASK),
     "LTX-2": Specimen("LTXAV", LTX2, audio=(1, 8, 6, 16)),
     "SD3, SD3.5": Specimen("SD3", SD35),
     "Lumina2": Specimen("Lumina2", LUMINA),
     "Z-Image": Specimen("ZImage", Z_IMAGE),
-    "HiDream-I1": Specimen(
-        "HiDream", HIDREAM, {"conditioning_llama3": seeded(1, 4, 5, TEXT)}, "by file name"
-    ),
+    "HiDream-I1": Specimen("HiDream", HIDREAM, {"conditioning_llama3": seeded(1, 4, 5, TEXT)}),
     "Wan 2.1 and 2.2 T2V, I2V, 5B": Specimen("WAN21_T2V", WAN),
     "Wan VACE": Specimen("WAN21_Vace", WAN | {"vace_layers": 2, "vace_in_dim": 96}, VACE),
     "Wan Fun Camera": Specimen(

@@ -33,6 +33,7 @@ def assert_bars_agree(chart, run):
     assert len(set(zip(states, lanes, strict=True))) == len(set(states)) == len(set(lanes))
 
 
+@pytest.mark.classic_is_enough
 def test_nodes_are_found_by_search_and_have_help(comfy, server):
     ours = {
         k: node
@@ -173,6 +174,7 @@ def test_inside_a_subgraph(comfy, demo):
     comfy.screenshot("subgraph")
 
 
+@pytest.mark.classic_is_enough
 def test_the_encode_cache_shows_its_hits(comfy, demo):
     workflow = demo("qwen_edit_encode_cache", 2)
     for index, node in enumerate(n for n in workflow["nodes"] if n["type"] == "DemoLoadImage"):
@@ -185,6 +187,7 @@ def test_the_encode_cache_shows_its_hits(comfy, demo):
         comfy.screenshot(f"encode-{kind}")
 
 
+@pytest.mark.classic_is_enough
 def test_a_cache_node_alone_says_that_nothing_was_skipped(comfy, demo):
     workflow = demo("flux_cache_dit", 3)
     for kind in (TIMING, REPORT):

@@ -21,6 +21,7 @@ WITHOUT_NOISE = [
     *("deis", "res_multistep", "gradient_estimation", "exp_heun_2_x0", "ddim", "uni_pc"),
     *("uni_pc_bh2", "euler_cfg_pp", "dpmpp_2m_cfg_pp", "res_multistep_cfg_pp"),
 ]
+ONE_OF_EACH_KIND = ("euler", "heun", "res_multistep", "uni_pc", "dpm_fast", "euler_cfg_pp")
 
 
 def real_evaluations(result):
@@ -31,7 +32,14 @@ def uses_the_profile(result):
     return "(profile 'p'" in result.message and not result.run["cache"]["warning"]
 
 
-@pytest.mark.parametrize("sampler", [s for s in WITHOUT_NOISE if s in comfy.samplers.SAMPLER_NAMES])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        pytest.param(name, marks=() if name in ONE_OF_EACH_KIND else pytest.mark.thorough)
+        for name in WITHOUT_NOISE
+        if name in comfy.samplers.SAMPLER_NAMES
+    ],
+)
 def test_every_sampler_without_noise_is_learned_exactly_and_served(sampler):
     model, job = shared_model("flux"), {"sampler": sampler, "cfg": 1.5}
     plain, learned = sample(model, 10, seed=101, **job), learn(model, 10, **job)
