@@ -82,7 +82,7 @@ def probe(python, comfyui, pack):
 
 def check_installs(python, comfyui, folder):
     """The outcomes after each way of installing. Only a node's own command may move diffusers."""
-    ignore = shutil.ignore_patterns(".*", "tests", "models", "__pycache__")
+    ignore = shutil.ignore_patterns(".*", "tests", "*.safetensors", "__pycache__")
     pack = shutil.copytree(PACK_ROOT, folder / "custom_nodes" / "slipstream", ignore=ignore)
     before, found = installed(python), {}
     stages = {
