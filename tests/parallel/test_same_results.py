@@ -250,6 +250,6 @@ def test_a_profile_is_learned_and_applied(cfg_parallel, tmp_path, monkeypatch):
     model = spread("wan", cfg_parallel=cfg_parallel)
     assert job(learning(model), steps=8, seed=1).equals(job(model, steps=8, seed=1))
     ours, expected = (job(auto_cache(m, 2, "p"), steps=8) for m in (model, alone("wan")))
-    assert ours.message == expected.message
+    assert ours.reused_steps == expected.reused_steps
     assert "(profile 'p'" in ours.message and len(ours.reused_steps) == 4
     assert_close(ours, expected, 1e-3)

@@ -163,6 +163,16 @@ def test_stored_and_bad_calibrations(run_with_calibration, tmp_path):
     )
 
 
+def test_tune_scores_a_profile_that_it_learned(command, tmp_path):
+    flags = ("--seeds", 1, "--method", "Auto Cache with a profile", "--min-psnr", 30)
+    code, printed = command("tune", "flux_teacache.json", *SMALL, *flags)
+    (profile,) = (tmp_path / "tune").glob("tune-*.json")
+    assert code == 0 and f"It needs the profile {profile}" in printed
+    assert json.loads(profile.read_bytes())["entries"][0]["pictures"] == 4
+    assert profile.stem in (tmp_path / "tune" / "fastest.json").read_text()
+
+
+@pytest.mark.thorough
 def test_tune_learns_a_profile_and_hands_it_over(capsys, tmp_path):
     """On servers of its own, so that the profile has to travel."""
     output, models = tmp_path / "tune", tmp_path / "models"
