@@ -17,7 +17,7 @@ from comfy.samplers import KSAMPLER, CFGGuider
 
 from ...cache_backends.auto.policy import EvaluationSchedule
 from ..options import Options
-from .streams import control_ranges
+from .streams import all_conds, control_ranges
 
 MOST_EVALUATIONS = 1200  # the response is quadratic in them
 MOST_EVALUATIONS_A_STEP = 20
@@ -168,7 +168,7 @@ def _sample(
 def _restarts(sigmas: np.ndarray, guider: CFGGuider) -> tuple[int, ...]:
     """Where a prompt's or a ControlNet's range begins or ends."""
     ranges = [span for chain in control_ranges(guider) for span in chain]
-    for cond in (cond for group in guider.conds.values() for cond in group or ()):
+    for cond in all_conds(guider):
         ranges.append((cond.get("timestep_start", np.inf), cond.get("timestep_end", -np.inf)))
     active = np.array([(sigmas <= float(start)) & (sigmas >= float(end)) for start, end in ranges])
     return tuple(int(index) + 1 for index in np.flatnonzero(np.diff(active, axis=1).any(axis=0)))

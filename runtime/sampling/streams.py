@@ -72,9 +72,13 @@ class Streams:
         )
 
 
+def all_conds(guider: CFGGuider) -> list[Options]:
+    return [cond for group in guider.conds.values() for cond in group or ()]
+
+
 def control_ranges(guider: CFGGuider) -> Iterator[list[tuple[float, float]]]:
     """For each conditioning, the first and last sigma of each of its ControlNets."""
-    for cond in (cond for group in guider.conds.values() for cond in group or ()):
+    for cond in all_conds(guider):
         ranges, control = [], cond.get("control")
         while control is not None:
             ranges.append(control.timestep_range or (math.inf, -math.inf))

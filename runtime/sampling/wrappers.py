@@ -21,6 +21,7 @@ from .job import SamplingJob
 from .method import Method, MethodRun, Sampled
 from .rehearsal import separate_copy
 from .run import Run
+from .streams import all_conds
 from .summary import publish
 
 KEY = "slipstream_preparation"
@@ -171,12 +172,7 @@ class Repeater:
 
 def _rewind_hooks(guider: CFGGuider) -> None:
     """A hook LoRA's keyframes only move forward, and its weights stay at the last strength."""
-    groups = [
-        cond["hooks"]
-        for conds in guider.conds.values()
-        for cond in conds or ()
-        if cond.get("hooks")
-    ]
+    groups = [cond["hooks"] for cond in all_conds(guider) if cond.get("hooks")]
     for group in groups:
         group.reset()
     if groups:

@@ -8,8 +8,8 @@ import torch
 from ....cache_backends.profiles.bands import Bands
 from ....cache_backends.profiles.profile import Conditions, DoesNotFit
 from ...models.registry import model_name
-from ...options import Options
 from ...sampling.job import SamplingJob
+from ...sampling.streams import all_conds
 
 MOST_EVALUATIONS = 150  # the file is quadratic in them, and planning more than that
 
@@ -40,7 +40,7 @@ def conditions_of(job: SamplingJob) -> Conditions:
     parts, schedule, model = len(response_of(job)), job.rehearsal.schedule, job.guider.inner_model
     end_sigma = job.schedule.sigmas[-1]
     scale = np.interp(end_sigma, [0, schedule.sigmas[-1]], [1, schedule.scales[-1]])
-    guidance = _conds(job)[0].get("guidance") if _conds(job) else None
+    guidance = all_conds(job.guider)[0].get("guidance") if all_conds(job.guider) else None
     return Conditions(
         model=model_name(model),
         parameters=sum(weight.numel() for weight in model.diffusion_model.parameters()),
@@ -58,15 +58,11 @@ def conditions_of(job: SamplingJob) -> Conditions:
 
 def run_hash(job: SamplingJob, start: torch.Tensor) -> str:
     """Of the prompts and a sample of the start latent. Neither can be had back from it."""
-    prompts = (cond.get("cross_attn") for cond in _conds(job))
+    prompts = (cond.get("cross_attn") for cond in all_conds(job.guider))
     digest = hashlib.sha256()
     for tensor in (start, *(prompt for prompt in prompts if torch.is_tensor(prompt))):
         digest.update(tensor.float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
-
-
-def _conds(job: SamplingJob) -> list[Options]:
-    return [cond for group in job.guider.conds.values() for cond in group or ()]
 
 
 def _number(value: object) -> float | None:
