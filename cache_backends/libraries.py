@@ -33,11 +33,8 @@ class Library:
             ) from error
 
     def _check(self, node: str) -> None:
-        if self.needs_distributed and not torch.distributed.is_available():
-            raise RuntimeError(
-                f"{node} needs torch.distributed, which this build of torch lacks, as AMD's for "
-                "Windows do. No reinstall will help. Use Apply Auto Cache or Apply TeaCache."
-            )
+        if self.needs_distributed:
+            require_distributed(node)
         if not _fits(_installed("torch") or torch.__version__, f">={self.least_torch}"):
             raise RuntimeError(
                 f"{node} needs torch {self.least_torch} or newer for {self.name}, and this ComfyUI "
@@ -58,6 +55,14 @@ class Library:
         return f"close ComfyUI and run:\n{' '.join(words)}"
 
 
+def require_distributed(node: str) -> None:
+    if not torch.distributed.is_available():
+        raise RuntimeError(
+            f"{node} needs torch.distributed, which this build of torch lacks, as AMD's for "
+            "Windows do. No reinstall will help. Use Apply Auto Cache or Apply TeaCache."
+        )
+
+
 def _installed(name: str) -> str | None:
     try:
         return metadata.version(name)
@@ -72,8 +77,7 @@ def _fits(version: str, versions: str) -> bool:
 
 
 CACHE_DIT = Library("cache-dit", ">=1.5,<1.6", "cache_dit.caching", "2.7.1", True, ("diffusers",))
-DIFFUSERS = Library(
-    "diffusers", ">=0.38,<0.45", "diffusers.models.attention_dispatch", needs_distributed=True
-)
+GGUF = Library("gguf", ">=0.17", "gguf")
+GGUF_KERNELS = Library("diffusers", ">=0.36,<0.45", "diffusers.quantizers.gguf.utils")
 CACHETOOLS = Library("cachetools", ">=5.3", "cachetools")
 XXHASH = Library("xxhash", ">=3.4", "xxhash")

@@ -1,17 +1,23 @@
 import logging
+from typing import TYPE_CHECKING
 
-import comfy.model_management
-import comfy.sd
 import folder_paths
 import torch
 from comfy_api.latest import io
 
-from ..cache_backends.libraries import DIFFUSERS
-from ..runtime.parallel.layout import LAYOUTS, Layout, choose_devices, has_nccl
+from ..cache_backends.libraries import require_distributed
+from ..runtime.parallel.devices import WITHOUT_NCCL, choose_devices, gpu_count, has_nccl
+from ..runtime.parallel.layout import LAYOUTS, REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS
+from ..runtime.parallel.weights.files import ModelFile
+from ..runtime.parallel.weights.gguf_files import is_gguf
 from ..runtime.reporting import journal
 from ..runtime.reporting.events import show_activity
 from .inputs import CATEGORY, SPEED_WORDS
 
+if TYPE_CHECKING:
+    from ..runtime.parallel.host.remote import RemoteModel
+
+FOLDERS = ("diffusion_models", "checkpoints")  # a name in both means the first
 WEIGHT_DTYPES: dict[str, dict[str, object]] = {
     "default": {},
     "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
@@ -34,8 +40,9 @@ class SequenceParallelLoader(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "unet_name",
-                    options=folder_paths.get_filename_list("diffusion_models"),
-                    tooltip="A FLUX.1 or Wan model. Every device holds all of its weights.",
+                    options=_model_names(),
+                    tooltip="A diffusion model, as safetensors or GGUF, or an all-in-one "
+                    "checkpoint, of which it loads only the diffusion model.",
                 ),
                 io.Combo.Input(
                     "weight_dtype",
@@ -54,15 +61,15 @@ class SequenceParallelLoader(io.ComfyNode):
                     default="auto",
                     optional=True,
                     advanced=True,
-                    tooltip="How attention is divided. 'auto' takes Ulysses as far as the "
-                    "heads divide evenly, and Ring for the rest.",
+                    tooltip="How attention is divided. 'auto' takes CFG parallel where it is "
+                    "faster, then Ulysses as far as the heads divide evenly, then Ring.",
                 ),
                 io.Boolean.Input(
                     "cfg_parallel",
                     default=False,
                     optional=True,
                     tooltip="Above cfg 1, run cond and uncond at once, each on half of the "
-                    "devices. It exchanges far less, so try it first on Wan.",
+                    "devices, whatever the layout. Two devices then need no NCCL, as on Windows.",
                 ),
                 io.Int.Input(
                     "timeout",
@@ -73,6 +80,15 @@ class SequenceParallelLoader(io.ComfyNode):
                     advanced=True,
                     tooltip="Seconds that one model call may take before the workers "
                     "count as frozen.",
+                ),
+                io.Combo.Input(
+                    "weights",
+                    options=list(WEIGHTS),
+                    default=REPLICATED,
+                    optional=True,
+                    tooltip="'replicated': each device holds the whole model. 'sharded': each "
+                    "holds its share, for a model larger than one card. 'auto' chooses between "
+                    "those. 'tensor_parallel' divides the layers, for short sequences.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="A model for any sampler, LoRA loader or cache.")],
@@ -87,29 +103,59 @@ class SequenceParallelLoader(io.ComfyNode):
         layout: str = "auto",
         cfg_parallel: bool = False,
         timeout: int = DEFAULT_TIMEOUT,
+        weights: str = REPLICATED,
     ) -> io.NodeOutput:
-        path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
-        options = dict(WEIGHT_DTYPES[weight_dtype])
-        on_cuda = comfy.model_management.get_torch_device().type == "cuda"
-        chosen, why_not = choose_devices(devices, torch.cuda.device_count() * on_cuda, has_nccl())
+        file = ModelFile(_path_of(unet_name), dict(WEIGHT_DTYPES[weight_dtype]))
+        if is_gguf(file.path) and file.options:
+            raise ValueError("A GGUF file is quantised already. Set weight_dtype to 'default'.")
+        worthwhile = has_nccl() or cfg_parallel or weights in (SHARDED, TENSOR_PARALLEL)
+        chosen, why_not = choose_devices(devices, gpu_count(), worthwhile)
         if chosen:
-            starting = f"Starting {len(chosen)} workers, and loading the model in each…"
-            show_activity(journal.executing_node(), starting)
-            DIFFUSERS.load("Sequence-Parallel Loader")
-            # Here, so that the other nodes load without diffusers and torch.distributed.
+            show_activity(
+                journal.executing_node(), "Starting the workers, and opening the model in each…"
+            )
+            require_distributed("Sequence-Parallel Loader")
+            # Here, so that the other nodes load without torch.distributed.
+            from ..runtime.parallel.host.arrangement import Settings
             from ..runtime.parallel.host.proxy import load_in_workers
 
-            model = load_in_workers(path, options, chosen, layout, cfg_parallel, timeout)
-            message = _description(model.model.remote.whole, cfg_parallel, chosen)
+            model = load_in_workers(file, chosen, Settings(layout, cfg_parallel, timeout, weights))
+            message = _description(model.model.remote)
         else:
-            model = comfy.sd.load_diffusion_model(path, model_options=options)
-            message = f"Loaded plainly, with no workers: {why_not}"
+            model, message = file.load(), f"Loaded plainly, with no workers: {why_not}"
         logging.getLogger("slipstream").info("Slipstream Sequence-Parallel Loader: %s", message)
         return io.NodeOutput(model, ui={"slipstream_note": [message]})
 
 
-def _description(layout: Layout, cfg_parallel: bool, devices: tuple[str, ...]) -> str:
-    text = f"Ready. {len(devices)} workers ({', '.join(devices)}) share each step."
-    if cfg_parallel:
-        text += " Above cfg 1, half of them take the prompt and half the negative prompt."
-    return f"{text} Attention is divided as: {layout}."
+def _model_names() -> list[str]:
+    found = [name for folder in FOLDERS for name in folder_paths.get_filename_list(folder)]
+    for folder in folder_paths.get_folder_paths(FOLDERS[0]):  # ComfyUI itself lists no GGUF file
+        found += sorted(filter(is_gguf, folder_paths.recursive_search(folder, [".git"])[0]))
+    return list(dict.fromkeys(found))
+
+
+def _path_of(name: str) -> str:
+    paths = (folder_paths.get_full_path(folder, name) for folder in FOLDERS)
+    return next(filter(None, paths), None) or folder_paths.get_full_path_or_raise(FOLDERS[0], name)
+
+
+def _description(remote: "RemoteModel") -> str:
+    from ..runtime.parallel.host.arrangement import gigabytes
+
+    devices, arrangement = remote.devices, remote.arrangement
+    holding = {
+        REPLICATED: "Each holds all the weights",
+        SHARDED: "Each holds its share of the weights",
+        TENSOR_PARALLEL: "Each holds its part of the attention and MLP layers",
+    }
+    sentences = [
+        f"Ready. {len(devices)} workers ({', '.join(devices)}) share each step.",
+        f"{holding[arrangement.weights]}, about {gigabytes(arrangement.size)}.",
+        arrangement.note,
+        f"Attention is divided as: {arrangement.whole}.",
+    ]
+    if arrangement.split:
+        sentences.append("Above cfg 1, half of them take the prompt and half the negative prompt.")
+    if devices[0].startswith("cuda") and not has_nccl():
+        sentences.append(WITHOUT_NCCL)
+    return " ".join(filter(None, sentences))

@@ -76,12 +76,13 @@ def execute(flags: argparse.Namespace) -> int:
         return int(
             not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed, flags.learn)
         )
-    from ..benchmarks import caches, encode, parallel
+    from ..benchmarks import caches, encode
+    from ..benchmarks.parallel import sequence
 
     if flags.encode:
         return int(not encode.run_benchmark(flags.rounds, flags.pixels))
     if flags.devices:
         return int(
-            not parallel.run_benchmark(flags.rounds, flags.width, flags.devices, flags.tokens)
+            not sequence.run_benchmark(flags.rounds, flags.width, flags.devices, flags.tokens)
         )
     return int(not caches.run_benchmark(flags.rounds, flags.width, flags.pixels))

@@ -1,4 +1,4 @@
-"""Small FLUX and Wan networks of ComfyUI's own classes, saved so that UNETLoader reads them.
+"""Small FLUX, Wan and LTX-2 networks of ComfyUI's own classes, saved for UNETLoader.
 
 UNETLoader detects any depth, and any width that is a multiple of 128 (one head each).
 """
@@ -56,8 +56,29 @@ def wan(width: int = 128, depth: int = 10, **changes: Any) -> Any:
     return network
 
 
+def ltx2(width: int = 256, depth: int = 8) -> Any:
+    """Its audio is half as wide as its video, as in the real model."""
+    from comfy.ldm.lightricks.av_model import LTXAVModel
+
+    heads = width // HEAD_WIDTH
+    config = {
+        **{"num_layers": depth, "caption_channels": TEXT_WIDTH // 2, "connector_num_layers": 0},
+        **{"num_attention_heads": heads, "audio_num_attention_heads": heads},
+        **{"attention_head_dim": HEAD_WIDTH, "audio_attention_head_dim": HEAD_WIDTH // 2},
+        **{"cross_attention_dim": width, "audio_cross_attention_dim": width // 2},
+        **{"connector_attention_head_dim": 8, "connector_num_attention_heads": 1},
+    }
+    network = LTXAVModel(**config, operations=torch.nn)
+    network.saved_config = config
+    for name, parameter in network.named_parameters():
+        if "table" in name or "registers" in name:  # ComfyUI leaves these uninitialised
+            torch.nn.init.normal_(parameter, std=width**-0.5)
+    return network
+
+
 def save(network: Any, path: Path, dtype: torch.dtype = torch.float32) -> None:
     weights = {name: value.to(dtype).contiguous() for name, value in network.state_dict().items()}
-    # Wan's text width is the one size that the loader does not read from the weights.
-    config = {"transformer": {"text_dim": network.text_dim}} if hasattr(network, "text_dim") else {}
-    save_file(weights, path, metadata={"config": json.dumps(config)})
+    # The sizes that the loader does not read from the weights.
+    config = {"text_dim": network.text_dim} if hasattr(network, "text_dim") else {}
+    config |= getattr(network, "saved_config", {})
+    save_file(weights, path, metadata={"config": json.dumps({"transformer": config})})

@@ -14,6 +14,7 @@ from ..models.family import Family, Network
 from ..models.twins import twin
 from ..options import Options
 
+SETTINGS = "torch_compile_kwargs"
 # A CUDA graph's output is overwritten by its next replay, which would be the next block's.
 MODES_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 Forward = Callable[..., torch.Tensor]
@@ -22,15 +23,23 @@ Compile = Callable[[Forward], Forward]
 
 def compiler_of(compiled: Network, model_options: Options) -> Compile | None:
     """Compiles as `compiled` was compiled. None where that was nothing but CUDA graphs."""
-    if "torch_compile_kwargs" not in model_options:  # by another pack
+    if SETTINGS not in model_options:  # by another pack
         return compiled.dynamo_ctx
-    settings = dict(model_options["torch_compile_kwargs"])
+    return block_compiler(model_options[SETTINGS])
+
+
+def block_compiler(settings: Options) -> Compile | None:
+    """From what TorchCompileModel left in the model's options. Workers can take the result."""
     if settings["backend"] == "cudagraphs":
         return None
     # One graph serves every block, so it needs its guards on what differs between them.
     options = {k: v for k, v in (settings["options"] or {}).items() if k != "guard_filter_fn"}
     mode = MODES_WITHOUT_CUDA_GRAPHS.get(settings["mode"], settings["mode"])
-    return partial(torch.compile, **{**settings, "options": options or None, "mode": mode})
+    return partial(_compiled, {**settings, "options": options or None, "mode": mode})
+
+
+def _compiled(settings: Options, forward: Forward) -> Forward:
+    return torch.compile(forward, **settings)
 
 
 def with_compiled_blocks(family: Family, compile_one: Compile) -> torch.nn.Module:

@@ -1,7 +1,8 @@
 """The block hooks of one model call: count the blocks, and compute or skip a span of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 import torch
@@ -28,6 +29,15 @@ class Shard(Protocol):
     def share_out(self, args: BlockArgs) -> BlockArgs:
         """The first block's arguments, with only this worker's tokens."""
 
+    def expect(self, key: BlockKey | None) -> None:
+        """As a block starts: the next, if that is sure to run."""
+
+    def for_signal(self, args: BlockArgs) -> BlockArgs:
+        """What `share_out` gave, with the rest that TeaCache reads cut to match."""
+
+    def collect(self, results: BlockArgs) -> BlockArgs:
+        """The last block's results, with all tokens if what follows needs them."""
+
     def reduce(self, sums: torch.Tensor) -> torch.Tensor:
         """The sum over all workers that share the call."""
 
@@ -38,6 +48,7 @@ class BlockHooks:
     def __init__(self, family: Family, span: Span | Reason, step: int, shard: Shard | None) -> None:
         """`span` may be the reason why there is none."""
         self._keys = {key: index for index, key in enumerate(family.blocks)}
+        self._replaced: Container[BlockKey] = ()  # by other nodes, which may leave them out
         self._hooks_called = 0
         self._blocks_run = 0
         self._decision = Decision(span if isinstance(span, Reason) else Reason.HOOKS_NOT_CALLED)
@@ -51,7 +62,7 @@ class BlockHooks:
     def added_to(self, options: Options) -> Options:
         """For a loop with hooks. Ours go around whatever holds each block's one slot."""
         replacements = options.get("patches_replace", {})
-        others = replacements.get("dit", {})
+        self._replaced = others = replacements.get("dit", {})
         ours = {key: partial(self._hook, key, others.get(key)) for key in self._keys}
         return {**options, "patches_replace": {**replacements, "dit": others | ours}}
 
@@ -61,8 +72,11 @@ class BlockHooks:
         names, given = self._family.parameters[key[0]], named_arguments(block, args, kwargs)
         streams = [role for role in names if role in ("img", "txt")]
 
-        def original_block(_: BlockArgs) -> BlockArgs:  # we never change a running block's input
-            results = block(*args, **kwargs)
+        def original_block(state: BlockArgs) -> BlockArgs:
+            if self._shard is None:  # nothing else changes a running block's input
+                results = block(*args, **kwargs)
+            else:
+                results = block(**given | {names[role]: state[role] for role in streams})
             return dict(zip(streams, results if len(streams) > 1 else [results], strict=True))
 
         state = {role: given[name] for role, name in names.items()}
@@ -80,18 +94,32 @@ class BlockHooks:
         self, key: BlockKey, inner: Hook | None, args: BlockArgs, extra: Options
     ) -> BlockArgs:
         self._hooks_called += 1
+        shard, index = self._shard, self._keys[key]
+        if shard is not None and index == 0:
+            args = shard.share_out(args)
+        results = self._run_or_skip(key, inner, args, extra)
+        return shard.collect(results) if shard and index == len(self._keys) - 1 else results
+
+    def _run_or_skip(
+        self, key: BlockKey, inner: Hook | None, args: BlockArgs, extra: Options
+    ) -> BlockArgs:
         span, index = self._span, self._keys[key]
-        if self._shard is not None and index == 0:
-            args = self._shard.share_out(args)
         if span is not None and index in (0, span.first):
             args = self._enter(span, index, key, args)
         if span is not None and self._skipping:
             return self._skipped(key, args) if index == span.last else args
+        if self._shard is not None:
+            self._shard.expect(None if inner else self._sure_to_follow(index))
         block = partial(self._counted, extra["original_block"])
         results = block(args) if inner is None else inner(args, {**extra, "original_block": block})
         if span is not None and index == span.last:
             self._remember(key, results)
         return results
+
+    def _sure_to_follow(self, index: int) -> BlockKey | None:
+        key = next(islice(self._keys, index + 1, None), None)
+        is_undecided = self._span is not None and self._span.first == index + 1
+        return None if is_undecided or key in self._replaced else key
 
     def _counted(self, block: Callable[[BlockArgs], BlockArgs], args: BlockArgs) -> BlockArgs:
         self._blocks_run += 1
@@ -122,7 +150,7 @@ class BlockHooks:
 
     def _probe(self, span: Span, args: BlockArgs, image: torch.Tensor) -> torch.Tensor:
         if span.signal is not None:
-            return span.signal(args)
+            return span.signal(self._shard.for_signal(args) if self._shard else args)
         start, self._model_input = self._model_input, None
         return _change_since(start, image)
 

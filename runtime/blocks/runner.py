@@ -51,6 +51,8 @@ class LocalBlockRunner:
         if isinstance(family, Generic):
             path = f"the {len(family.blocks)} blocks in {next(iter(family.stacks.values()))!r}"
             spans.findings.note(f"This model is not a known one; the cache works on {path}.")
+        if family.cost_of_hooks:
+            spans.findings.note(family.cost_of_hooks)
         if self._is_compiled and (compile_one := compiler_of(network, model_options)):
             self.family = type(family)(with_compiled_blocks(family, compile_one))
         elif self._is_compiled:
@@ -62,7 +64,9 @@ class LocalBlockRunner:
         span = self._spans.span(call.position, family) if self._spans else Reason.NO_CACHE
         needs_trial = isinstance(family, Generic) and family.parameters is None
         # Merely counting blocks must not change how the model runs.
-        if isinstance(span, Reason) and (family is None or self._is_compiled or needs_trial):
+        if isinstance(span, Reason) and (
+            family is None or family.cost_of_hooks or self._is_compiled or needs_trial
+        ):
             return forward(self._model.diffusion_model, options), CallOutcome(Decision(span))
         assert family is not None
         if not isinstance(span, Reason):

@@ -47,6 +47,7 @@ class Family:
     parameters: dict[str, dict[str, str]] | None = None
     text_is_output = False  # whether anything reads the second stream after the last block
     default_signal = Signal.BLOCK_INPUT
+    cost_of_hooks: str | None = None  # where block hooks alone slow the model: what to tell
     # The conditioning's latents that the model appends to its tokens.
     latents_as_tokens: tuple[str, ...] = ("reference_latents",)
     shard_plan: ShardPlan | None = None  # without one, the Sequence-Parallel Loader refuses it
@@ -92,14 +93,18 @@ class Family:
     def attention_heads(self) -> int:
         return int(self.network.num_heads)
 
+    @property
+    def patch_area(self) -> int:
+        """How many of a latent's positions make a token."""
+        patch = getattr(self.network, "patch_size", 1)
+        return patch**2 if isinstance(patch, int) else math.prod(patch)
+
     def token_count(self, latent_shapes: Sequence[Sequence[int]], cond: Options) -> int:
         """An estimate for one sample under one conditioning."""
-        patch = getattr(self.network, "patch_size", 1)
-        area = patch**2 if isinstance(patch, int) else math.prod(patch)
         extras = tree_leaves([cond.get(name) for name in self.latents_as_tokens])
-        shapes = [*latent_shapes, *(extra.shape for extra in extras if extra is not None)]
+        shapes = [*latent_shapes, *(extra.shape for extra in extras if torch.is_tensor(extra))]
         text = 0 if cond.get("cross_attn") is None else cond["cross_attn"].shape[1]
-        return sum(math.prod(shape[2:]) for shape in shapes) // area + text
+        return sum(math.prod(shape[2:]) for shape in shapes) // self.patch_area + text
 
     def with_blocks(self, blocks: dict[BlockKey, Module]) -> Module:
         """A twin of the network that runs `blocks` in the place of its own."""

@@ -6,19 +6,21 @@ from comfy.model_base import BaseModel
 
 from .families.flux import Chroma, Flux, Flux2, HunyuanVideo
 from .families.hidream import HiDream
+from .families.krea import Krea2
 from .families.ltx import Ltx2, LtxVideo
 from .families.lumina import Lumina
-from .families.qwen_image import QwenImage
+from .families.minimax import MiniMaxH3
+from .families.qwen_image import QwenImage, QwenImage21
 from .families.sd3 import SD3
-from .families.wan import Wan, WanVariant
+from .families.wan import Wan
 from .family import Family
 from .generic import Generic, NotCacheable
 from .twins import uncompiled
 
 # The first that matches a network is its family.
 FAMILIES: list[type[Family]] = [
-    *(Flux, Flux2, Chroma, HunyuanVideo, Wan, WanVariant),
-    *(QwenImage, LtxVideo, Ltx2, SD3, Lumina, HiDream),
+    *(Flux, Flux2, Chroma, HunyuanVideo, Wan, LtxVideo, Ltx2, MiniMaxH3),
+    *(QwenImage, QwenImage21, Krea2, SD3, Lumina, HiDream),
 ]
 
 

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import Any
 
 from torch.nn import Module
 
@@ -18,6 +19,36 @@ def twin(module: Module, children: dict[str, Module] | None = None, **attributes
     result = copy.copy(module)
     vars(result).update(attributes, _modules={**module._modules, **(children or {})})
     return result
+
+
+def modules_at(module: Module, path: str) -> Iterator[Module]:
+    """`*` stands for any one child. A variant of a model may lack the path."""
+    name, _, rest = path.partition(".")
+    for child_name, child in module.named_children():
+        if name in ("*", child_name):
+            yield from modules_at(child, rest) if rest else [child]
+
+
+def linear_layers(module: Module) -> dict[str, Any]:
+    """By path. ComfyUI's quantised ones are no `torch.nn.Linear`."""
+    return {
+        path: layer
+        for path, layer in module.named_modules()
+        if hasattr(layer, "in_features") and getattr(layer, "weight", None) is not None
+    }
+
+
+def with_twins(module: Module, path: str, forward: Callable[[Module], object]) -> Module:
+    """A twin in which each module at `path` has the forward that `forward` makes for it."""
+    if not path:
+        return twin(module, forward=forward(module))
+    name, _, rest = path.partition(".")
+    children = {
+        child_name: with_twins(child, rest, forward)
+        for child_name, child in module.named_children()
+        if name in ("*", child_name)
+    }
+    return twin(module, children) if children else module
 
 
 def parameter_names(module: Module) -> list[str]:

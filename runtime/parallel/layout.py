@@ -1,86 +1,64 @@
-"""Which devices work on a sample, and how they divide it."""
+"""How ranks divide a sample."""
 
 import math
-import re
-import sys
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-import torch.distributed as dist
-
 LAYOUTS = ("auto", "ulysses", "ring", "hybrid")
-WITHOUT_NCCL = (
-    "Sequence parallelism across GPUs needs NCCL, which this torch lacks, as every Windows build "
-    "does. Run ComfyUI under WSL2 or Linux, or use one GPU with a cache."
-)
+REPLICATED, SHARDED, TENSOR_PARALLEL = "replicated", "sharded", "tensor_parallel"
+WEIGHTS = ("auto", REPLICATED, SHARDED, TENSOR_PARALLEL)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`lanes` groups of ranks, each with its own conditioning, split `ulysses` x `ring` ways."""
+    """`lanes` groups of ranks, each with its own conditioning.
+
+    A lane splits the tokens `ulysses` x `ring` ways, or else the layers `tensor` ways.
+    """
 
     lanes: int
     ulysses: int
     ring: int
+    tensor: int = 1
 
     @property
     def lane_size(self) -> int:
-        return self.ulysses * self.ring
+        return self.ulysses * self.ring * self.tensor
 
     def ranks(self, lane: int) -> range:
         return range(lane * self.lane_size, (lane + 1) * self.lane_size)
 
     def __str__(self) -> str:
-        parts = {"CFG": self.lanes, "Ulysses": self.ulysses, "Ring": self.ring}
+        parts = {
+            "CFG": self.lanes,
+            "Ulysses": self.ulysses,
+            "Ring": self.ring,
+            "Tensor": self.tensor,
+        }
         return " x ".join(f"{name} {degree}" for name, degree in parts.items() if degree > 1)
 
 
-def choose_layout(name: str, ranks: int, heads: int, lanes: int = 1) -> Layout:
+def choose_layout(
+    name: str, ranks: int, heads: int, lanes: int = 1, hosts: Sequence[object] = ()
+) -> Layout:
+    """`hosts` has each rank's machine, with those of one machine together."""
     if ranks % lanes:
         raise ValueError(f"cfg_parallel needs an even number of devices, not {ranks}.")
     size = ranks // lanes
-    if name == "auto":  # Ulysses moves less data, as far as the heads divide without padding
-        ulysses = math.gcd(size, heads)
+    # Ulysses waits for two exchanges in each attention, so it stays within a machine.
+    together = math.gcd(size, *Counter(hosts).values())
+    if name == "auto":  # it moves less data than Ring, as far as the heads divide evenly
+        ulysses = math.gcd(together, heads)
     elif name == "hybrid":
         splits = [degree for degree in range(2, size) if size % degree == 0]
         if not splits:
             raise ValueError(
                 f"Layout 'hybrid' splits two ways, which {size} devices cannot. Use 'auto'."
             )
-        ulysses = max(splits, key=lambda degree: (heads % degree == 0, degree))
+        ulysses = max(splits, key=lambda n: (together % n == 0, heads % n == 0, n))
     elif name in LAYOUTS:
         ulysses = size if name == "ulysses" else 1
     else:
         raise ValueError(f"layout must be one of {LAYOUTS}, not {name!r}.")
     return Layout(lanes, ulysses, size // ulysses)
-
-
-def has_nccl() -> bool:
-    return bool(dist.is_available() and dist.is_nccl_available())
-
-
-def choose_devices(text: str, gpus: int, nccl: bool) -> tuple[tuple[str, ...], str]:
-    """The devices that `text` names, or none and the reason for loading plainly."""
-    if text.strip().lower() == "auto":
-        if gpus < 2:
-            return (), "there is only one device."
-        return (tuple(f"cuda:{i}" for i in range(gpus)), "") if nccl else ((), WITHOUT_NCCL)
-    names = [name.strip().lower() for name in text.split(",")]
-    for name in names:
-        match = re.fullmatch(r"cpu|cuda:([0-9]+)", name)
-        if match is None:
-            raise ValueError(
-                f"devices holds {name!r}, which is not a device. Write 'auto', or a list such as "
-                "'cuda:0,cuda:1' or 'cpu,cpu'."
-            )
-        if match[1] and int(match[1]) >= gpus:
-            raise ValueError(f"devices holds {name!r}, but ComfyUI sees {gpus} CUDA devices.")
-    if len(names) < 2:
-        raise ValueError(f"devices names only {names[0]!r}. List two or more, or write 'auto'.")
-    if len({torch.device(name).type for name in names}) > 1:
-        raise ValueError(f"devices mixes the CPU and GPUs ({text}). Use one kind.")
-    if names[0] != "cpu" and not nccl:
-        raise ValueError(WITHOUT_NCCL)
-    if sys.platform == "win32":  # its gloo cannot be held to loopback
-        raise ValueError("CPU workers need Linux or macOS. Write 'auto', or run under WSL2.")
-    return tuple(names), ""

@@ -40,6 +40,10 @@ class WorkerUse:
     communication_ms: float
     layout: str | None  # None if the call never reached them
     peak_memory: dict[int, int]  # by rank
+    elapsed_ms: float = 0.0
+    one_device_ms: float = 0.0  # at most, if its blocks divided perfectly
+    tokens_a_rank: int | None = None  # where ranks share the tokens
+    note: str | None = None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import comfy.model_management
 import pytest
 import torch
 
-from slipstream.runtime.parallel.layout import has_nccl
-from slipstream.runtime.parallel.worker.attention import attention_with_lse
+from slipstream.runtime.parallel.devices import has_nccl
+from slipstream.runtime.parallel.worker.attention import partial_attention
 from support import patches
 from support.models import cache_dit, empty_latent, sample, teacache
 from support.parallel import alone, spread
@@ -29,11 +29,12 @@ def job(model):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_rings_kernel(dtype):
+def test_attention_over_some_of_the_keys(dtype):
     q, k, v = (
         torch.randn(2, tokens, 3, 128, device="cuda", dtype=dtype) for tokens in (37, 41, 41)
     )
-    out, lse = attention_with_lse(q, k, v)
+    result = partial_attention(q, k, v)
+    out, lse = result[..., :-1], result[..., -1]
     scores = torch.einsum("bqhd,bkhd->bqhk", q.float(), k.float()) / 128**0.5
     torch.testing.assert_close(lse.float(), scores.logsumexp(-1), rtol=0, atol=0.03)
     torch.testing.assert_close(
@@ -46,15 +47,24 @@ def test_rings_kernel(dtype):
 
 @pytest.mark.parametrize("patch", [lambda model: model, patches.lora, teacache, cache_dit])
 @pytest.mark.parametrize(
-    "options", [{"layout": "ulysses"}, {"layout": "ring"}, {"cfg_parallel": True}]
+    "options",
+    [
+        {"layout": "ulysses"},
+        {"layout": "ring"},
+        {"cfg_parallel": True},
+        {"weights": "sharded"},
+        {"weights": "tensor_parallel"},
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("kind", ["flux_3_heads", "wan_3_heads"])
 def test_same_as_one_process(kind, options, patch):
     assert job(patch(spread(kind, DEVICES, **options))).error(job(patch(alone(kind)))) < 0.02
 
 
-def test_unloading_frees_the_workers_vram():
-    model = spread("flux_3_heads", DEVICES)
+@pytest.mark.parametrize("weights", ["replicated", "sharded", "tensor_parallel"])
+def test_unloading_frees_the_workers_vram(weights):
+    model = spread("flux_3_heads", DEVICES, weights=weights)
     job(model)
     assert model.loaded_size() > 0
     before = torch.cuda.mem_get_info()[0]

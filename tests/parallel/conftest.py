@@ -1,9 +1,15 @@
 import gc
-import sys
+import os
+from pathlib import Path
 
 import pytest
 
-collect_ignore_glob = ["test_*.py"] if sys.platform == "win32" else []  # it has no CPU workers
+
+@pytest.fixture(scope="session", autouse=True)
+def _workers_can_import_support():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        yield
 
 
 def _kept_pool(devices):
@@ -15,11 +21,16 @@ def _kept_pool(devices):
     gc.collect()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
+def three():
+    yield from _kept_pool("cpu,cpu,cpu")
+
+
+@pytest.fixture(scope="session")
 def two():
     yield from _kept_pool("cpu,cpu")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def four():
     yield from _kept_pool("cpu,cpu,cpu,cpu")

@@ -14,7 +14,7 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo import architectures
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
-from slipstream.runtime.parallel.transport.local import WorkerProcess
+from slipstream.runtime.parallel.transport.child import Channel
 from slipstream.runtime.parallel.worker.worker import Worker
 from support import parallel, patches
 from support.models import cache_dit, empty_latent, sample
@@ -66,9 +66,9 @@ def test_the_workers_make_room_when_comfyui_asks(two):
 
 
 def test_what_does_not_change_is_sent_once(two, monkeypatch):
-    sizes, send = [], WorkerProcess.submit
+    sizes, send = [], Channel.submit
     monkeypatch.setattr(
-        WorkerProcess, "submit", lambda self, data: sizes.append(len(data)) or send(self, data)
+        Channel, "submit", lambda self, data: sizes.append(len(data)) or send(self, data)
     )
     model = spread("vace")
     sample(model, 6, empty_latent(model, side=32), positive=random_text(1, 4096))

@@ -87,7 +87,11 @@ def frozen_input(model, changes=1):
 class FixedControl(comfy.controlnet.ControlBase):
     """A ControlNet whose residuals are fixed, for the blocks of a tiny FLUX."""
 
+    def __init__(self, width=128):
+        super().__init__()
+        self.width = width
+
     def get_control(self, x, *_):
         tokens = x.shape[-1] * x.shape[-2] // 4
-        residuals = [seeded(1, tokens, 128, seed=i).to(x.device) * 0.3 for i in range(4)]
+        residuals = [seeded(1, tokens, self.width, seed=i).to(x.device) * 0.3 for i in range(4)]
         return {"input": residuals[:2], "output": residuals[2:]}

@@ -12,11 +12,12 @@ from comfy.ldm.chroma_radiance.model import ChromaRadianceParams
 
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.standins.words import TEXT_WIDTH as TEXT
+from slipstream.runtime.parallel.weights.files import ModelFile
 
 from .models import empty_latent
 from .patches import seeded
 
-DEPTH, WIDTH = 4, 64
+DEPTH, WIDTH = 4, 160  # 5 heads, which no test's number of ranks divides
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Specimen:
 
 
 FLUX_BLOCKS = {
-    **{"hidden_size": WIDTH, "mlp_ratio": 2.0, "num_heads": 2, "axes_dim": [8, 12, 12]},
+    **{"hidden_size": WIDTH, "mlp_ratio": 2.0, "num_heads": 5, "axes_dim": [8, 12, 12]},
     **{"depth": 2, "depth_single_blocks": 2, "theta": 10000, "qkv_bias": True, "patch_size": 2},
     **{"in_channels": 16, "out_channels": 16, "context_in_dim": TEXT, "vec_in_dim": TEXT},
 }
@@ -56,12 +57,12 @@ HUNYUAN = FLUX_BLOCKS | {
     **{"patch_size": [1, 2, 2], "guidance_embed": True, "byt5": False, "meanflow": False},
     **{"use_cond_type_embedding": False, "vision_in_dim": None, "meanflow_sum": False},
 }
-HEADS = {"num_layers": DEPTH, "attention_head_dim": 32, "num_attention_heads": 2}
+HEADS = {"num_layers": DEPTH, "attention_head_dim": 32, "num_attention_heads": 5}
 QWEN = HEADS | {"joint_attention_dim": TEXT, "axes_dims_rope": (8, 12, 12)}
 LTX = HEADS | {"cross_attention_dim": WIDTH, "caption_channels": TEXT}
 LTX2 = LTX | {
-    **{"audio_cross_attention_dim": 32, "audio_attention_head_dim": 16},
-    **{"audio_num_attention_heads": 2, "caption_channels": TEXT // 2, "connector_num_layers": 0},
+    **{"audio_cross_attention_dim": 80, "audio_attention_head_dim": 16},
+    **{"audio_num_attention_heads": 5, "caption_channels": TEXT // 2, "connector_num_layers": 0},
     **{"connector_attention_head_dim": 8, "connector_num_attention_heads": 1},
 }
 SD35 = {
@@ -74,11 +75,11 @@ SD35 = {
     },
 }
 LUMINA = {
-    **{"in_channels": 16, "dim": WIDTH, "n_layers": DEPTH, "n_refiner_layers": 1, "n_heads": 2},
-    **{"cap_feat_dim": TEXT, "axes_dims": [8, 12, 12], "qk_norm": True},
+    **{"in_channels": 16, "dim": WIDTH, "n_layers": DEPTH, "n_refiner_layers": 1, "n_heads": 10},
+    **{"cap_feat_dim": TEXT, "axes_dims": [4, 6, 6], "qk_norm": True, "n_kv_heads": 5},
 }
 Z_IMAGE = LUMINA | {
-    **{"dim": 256, "n_heads": 8, "ffn_dim_multiplier": 1.0},
+    **{"dim": 256, "n_heads": 16, "n_kv_heads": 16, "ffn_dim_multiplier": 1.0},
     **{"z_image_modulation": True, "time_scale": 1000.0, "pad_tokens_multiple": 32},
 }
 HIDREAM = HEADS | {
@@ -86,7 +87,16 @@ HIDREAM = HEADS | {
     **{"caption_channels": [TEXT, TEXT], "text_emb_dim": TEXT, "axes_dims_rope": (16, 8, 8)},
     "llama_layers": [0, 1, 2, 3],
 }
-WAN = {"dim": WIDTH, "ffn_dim": 128, "text_dim": TEXT, "num_heads": 2, "num_layers": DEPTH}
+WAN = {"dim": WIDTH, "ffn_dim": 128, "text_dim": TEXT, "num_heads": 5, "num_layers": DEPTH}
+KREA = {
+    **{"features": WIDTH, "heads": 10, "kvheads": 5, "layers": DEPTH, "multiplier": 2},
+    **{"txtdim": TEXT // 2, "txtlayers": 2, "txtheads": 2, "txtkvheads": 2},
+}
+H3 = {
+    **{"hidden_size": 96, "num_layers": DEPTH, "token_refiner_num_layers": 1, "text_dim": TEXT},
+    **{"num_attention_heads": 5, "attention_head_dim": 32, "ffn_hidden_size": 128},
+    **{"time_embed_hidden_size": 32, "time_embed_dim": 32, "rope_inv_freq_len": 4},
+}
 PREDICT2 = {
     **{"max_img_h": 16, "max_img_w": 16, "max_frames": 4, "in_channels": 16, "out_channels": 16},
     **{"patch_spatial": 2, "patch_temporal": 1, "model_channels": 96, "num_blocks": DEPTH},
@@ -110,6 +120,8 @@ ZOO = {
     "HunyuanVideo I2V": Specimen("HunyuanVideo", HUNYUAN, {"guiding_frame_index": 0}),
     "LTX-Video": Specimen("LTXV", LTX, MASK),
     "LTX-2": Specimen("LTXAV", LTX2, audio=(1, 8, 6, 16)),
+    "MiniMax H3": Specimen("MiniMaxH3", H3, audio=(1, 32, 2, 6)),
+    "Krea 2": Specimen("Krea2", KREA),
     "SD3, SD3.5": Specimen("SD3", SD35),
     "Lumina2": Specimen("Lumina2", LUMINA),
     "Z-Image": Specimen("ZImage", Z_IMAGE),
@@ -125,14 +137,16 @@ ZOO = {
         {"audio_embed": seeded(1, 25, 16, 8), "reference_latents": CLIP},
     ),
     "Wan HuMo": Specimen("WAN21_HuMo", WAN),
-    "Wan Animate": Specimen("WAN22_Animate", WAN, {"pose_video_latent": CLIP[0]}),
+    "Wan Animate": Specimen(
+        "WAN22_Animate", WAN | {"num_layers": 5}, {"pose_video_latent": CLIP[0]}
+    ),
     "Wan SCAIL": Specimen("WAN21_SCAIL", WAN | {"in_dim": 20}),
     "Wan SCAIL-2": Specimen("WAN21_SCAIL2", WAN | {"in_dim": 20}),
     "WanDancer": Specimen("WAN22_WanDancer", WAN | {"audio_inject_layers": [0, 2]}),
     "Cosmos Predict2": Specimen("CosmosT2IPredict2", PREDICT2),
     "AuraFlow": Specimen(
         "AuraFlow",
-        {"dim": WIDTH, "n_layers": 7, "n_double_layers": 0, "n_heads": 2, "max_seq": 64}
+        {"dim": WIDTH, "n_layers": 7, "n_double_layers": 0, "n_heads": 5, "max_seq": 64}
         | {"global_conddim": WIDTH, "cond_seq_dim": TEXT},
     ),
 }
@@ -148,21 +162,37 @@ def built(config_name, network, dtype=torch.float32, device="cpu"):
     return config.get_model({}, device=torch.device(device))
 
 
+class QuickMotionEncoder(torch.nn.Module):
+    """Wan Animate's own has a fixed size, and takes seconds for a frame."""
+
+    def get_motion(self, faces):
+        return faces.flatten(1)[:, :512]
+
+
 def randomised(model):
     generator = torch.Generator().manual_seed(0)
     network = model.diffusion_model
+    if hasattr(network, "motion_encoder"):
+        network.motion_encoder = QuickMotionEncoder()
     for name, tensor in network.state_dict().items():
-        if tensor.numel() > 2_000_000:  # encoders of a fixed size, for inputs that we do not give
-            continue
         is_gain = tensor.ndim == 1 and "norm" in name and "bias" not in name
         spread = 0.7 / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.05
-        tensor.copy_(torch.randn(tensor.shape, generator=generator) * spread + is_gain)
+        rows = tensor.shape if tensor.numel() < 2_000_000 else tensor.shape[1:]  # that is quicker
+        tensor.copy_(torch.randn(rows, generator=generator) * spread + is_gain)
     return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
 
 
 @cache
 def specimen_model(name, dtype=torch.float32):
     return randomised(built(ZOO[name].config, ZOO[name].network, dtype))
+
+
+@dataclass(frozen=True)
+class SpecimenFile(ModelFile):
+    """ComfyUI detects most families only at their full width, so workers build these by name."""
+
+    def load(self):
+        return randomised(built(ZOO[self.path].config, ZOO[self.path].network))
 
 
 def job_for(name):

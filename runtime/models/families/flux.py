@@ -1,18 +1,61 @@
 """FLUX, and the models that are built of its blocks."""
 
+from dataclasses import replace
+
 import torch
 from comfy.ldm.flux.layers import apply_mod
 
 from ....cache_backends.coefficients import Signal
 from ..family import DOUBLE, SINGLE, BlockArgs, ImageAndText, ModelInputs, Network
-from ..shard_plan import AttentionMask, Cut, PerToken, ShardPlan
+from ..shard_plan import AttentionMask, Cuts, LayerPair, PerToken, Ranges, ShardPlan
 
-BLOCK_INPUTS: dict[str, Cut] = {"pe": PerToken(axis=2), "attn_mask": AttentionMask()}
+
+def _single_block_widths(block: Network) -> dict[str, list[int]]:
+    """One layer makes q, k, v and the MLP's input, and another reads both results."""
+    width, mlp = block.hidden_size, block.mlp_hidden_dim
+    gated = block.mlp_hidden_dim_first // mlp
+    return {"linear1": [width] * 3 + [mlp] * gated, "linear2": [width, mlp]}
+
+
+MLP = LayerPair(("0", "gate_proj", "up_proj"), ("2", "down_proj"))
+LAYER_PAIRS = {
+    "double_blocks.*": LayerPair(
+        ("img_attn.qkv", "txt_attn.qkv"), ("img_attn.proj", "txt_attn.proj"), ("num_heads",)
+    ),
+    "double_blocks.*.img_mlp": MLP,
+    "double_blocks.*.txt_mlp": MLP,
+    "single_blocks.*": LayerPair(
+        ("linear1",),
+        ("linear2",),
+        ("num_heads",),
+        widths=("hidden_size", "mlp_hidden_dim_first"),
+        fused=_single_block_widths,
+    ),
+}
+BLOCK_INPUTS: Cuts = {"pe": PerToken(axis=2), "attn_mask": AttentionMask()}
+# Reference images, and HunyuanVideo's first frame, may have a timestep of their own.
+OWN_TIMESTEPS: Cuts = {"modulation_dims_img": Ranges("img"), "modulation_dims_txt": Ranges("txt")}
+PLAN = ShardPlan(
+    sequences=("txt", "img"),
+    inputs={
+        "double_blocks.*": BLOCK_INPUTS | OWN_TIMESTEPS,
+        "single_blocks.*": BLOCK_INPUTS | {"modulation_dims": Ranges()},
+    },
+    attention=("double_blocks.*", "single_blocks.*"),
+    signal_inputs=OWN_TIMESTEPS,
+    layer_pairs=LAYER_PAIRS,
+    whole_sequence_options=("view_grid", "token_keep", "chunked_attention_override"),
+)
+FLUX_INPUTS: dict[str, Cuts] = {
+    "single_blocks.*": BLOCK_INPUTS | {"modulation_dims": Ranges("img", after="txt")},
+    "final_layer": {"modulation_dims": Ranges("img")},
+}
 
 
 class FluxBlocks(ImageAndText):
     stacks = {DOUBLE: "double_blocks", SINGLE: "single_blocks"}
     default_signal = Signal.MODULATED_INPUT
+    shard_plan = PLAN
 
     def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
         block, image, vec = self.first_block, args["img"], args["vec"]
@@ -31,16 +74,7 @@ class FluxBlocks(ImageAndText):
 class Flux(FluxBlocks):
     name = "FLUX.1"
     classes = ("flux.model.Flux",)
-    shard_plan = ShardPlan(
-        covers="FLUX.1",
-        sequences=("txt", "img"),
-        inputs={"double_blocks.*": BLOCK_INPUTS, "single_blocks.*": BLOCK_INPUTS},
-        attention=("double_blocks.*", "single_blocks.*"),
-        gather_after="final_layer",
-        whole_sequence_options=("view_grid", "token_keep", "chunked_attention_override"),
-        whole_sequence_reference_methods=("index_timestep_zero",),
-        mask_keyword="attention_mask",
-    )
+    shard_plan = replace(PLAN, inputs=PLAN.inputs | FLUX_INPUTS, gather_after=("final_layer",))
 
     @classmethod
     def matches(cls, network: Network) -> bool:
@@ -59,6 +93,7 @@ class Flux(FluxBlocks):
 class Flux2(FluxBlocks):
     name = "FLUX.2"
     classes = Flux.classes  # those that FLUX.1 leaves
+    shard_plan = Flux.shard_plan
 
 
 class Chroma(FluxBlocks):

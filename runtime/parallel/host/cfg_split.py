@@ -7,10 +7,33 @@ from contextlib import contextmanager
 
 import torch
 from comfy.model_base import BaseModel
-from comfy.patcher_extension import WrapperExecutor
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ...options import Options
-from .remote_calls import LANE
+from .remote_calls import LANE, WHY_NOT_SPLIT
+
+KEY = "slipstream"  # of our own wrappers, which expect two lanes
+
+
+def why_not(executor: WrapperExecutor, options: Options) -> str | None:
+    """Other nodes' code may keep state from its start to its end, which two lanes would mix up."""
+    transformer_options = options["transformer_options"]
+    wrappers = transformer_options.get("wrappers", {})
+    inside = {
+        key
+        for kind in (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+        for key, chain in wrappers.get(kind, {}).items()
+        if chain
+    }
+    if (
+        "model_function_wrapper" in options
+        or inside - {KEY}
+        or executor.idx + 1 < len(executor.wrappers)
+    ):
+        return "another node wraps the model, and may keep state between its calls"
+    if transformer_options.get("patches"):
+        return "a patch such as NAG needs both prompts in one call"
+    return None
 
 
 def split_conds(
@@ -24,8 +47,14 @@ def split_conds(
     """A CALC_COND_BATCH wrapper, because ComfyUI may or may not batch the two by itself."""
     present = [index for index, cond in enumerate(conds) if cond is not None]
     remote = getattr(model, "remote", None)  # a guider may run a second model under these options
-    if len(present) < 2 or remote is None or remote.split is None:
+    if len(present) < 2 or remote is None or remote.arrangement.split is None:
         return executor(model, conds, x, sigma, options)
+    is_asked_for, why = remote.settings.cfg_parallel, why_not(executor, options)
+    loads = {sum(len(conds[index] or ()) for index in present[lane::2]) for lane in (0, 1)}
+    if why or (len(loads) > 1 and not is_asked_for):
+        note = f"cfg_parallel was left off, because {why}." if is_asked_for else None
+        noted = {**options["transformer_options"], WHY_NOT_SPLIT: note}
+        return executor(model, conds, x, sigma, {**options, "transformer_options": noted})
     # ComfyUI and ControlNets keep state, so a lane lets the other run only while it waits.
     turn = threading.Lock()
 

@@ -8,6 +8,7 @@ from ...blocks.memory import MemoryPlan
 from ...reporting.records import (
     MethodReport,
     Note,
+    WorkerUse,
     communication_share,
     method_report,
 )
@@ -15,16 +16,17 @@ from ...sampling.job import SamplingJob
 from ...sampling.method import Method, MethodRun
 from ...sampling.timeline import Timeline
 
-TOO_MUCH_COMMUNICATION = Note(
-    "that is most of it, so one device would be about as fast. It pays on larger pictures and "
-    "longer videos, or with cfg_parallel.",
-    is_warning=True,
-)
+# Under this many tokens, a GPU spends a layer's time on reading its weights, which every rank
+# does in full: an RTX 4090 computes 160 times and an H100 300 times for each byte that it reads.
+LEAST_TOKENS_A_RANK = 256
+LEAST_GAIN = 1.25  # as estimated below, which counts a call's fixed costs as if they divided
+REMEDY = "It pays on larger pictures and longer videos, or with cfg_parallel."
 
 
 class ParallelReport(MethodReport):
     devices: list[str]
     layout: str
+    weights: str
     communication_share: float
     peak_memory_bytes: list[int | None]
 
@@ -33,15 +35,15 @@ class ParallelReport(MethodReport):
 class ParallelMethod(Method):
     slot = "parallel"
 
-    devices: tuple[str, ...]
-
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> MethodRun:
-        return ParallelRun(self.devices)
+        remote = job.guider.model_patcher.model.remote
+        return ParallelRun(remote.devices, remote.arrangement.weights)
 
 
 @dataclass
 class ParallelRun(MethodRun):
     devices: tuple[str, ...]
+    weights: str
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> ParallelReport | None:
         calls = timeline.calls()
@@ -52,11 +54,23 @@ class ParallelRun(MethodRun):
         share = communication_share(calls, timeline.total_ms()) or 0.0
         peaks = {rank: peak for use in uses for rank, peak in use.peak_memory.items()}
         text = f"{layout} on {', '.join(self.devices)} spent {share:.0%} of the time communicating."
-        notes = [TOO_MUCH_COMMUNICATION] if share > 0.5 else []
+        notes = [Note(note, True) for note in dict.fromkeys(use.note for use in uses) if note]
+        if why := why_no_gain([use for use in uses if use.layout]):
+            notes.append(Note(f"{why}, so one device would be about as fast. {REMEDY}", True))
         return {
             "devices": list(self.devices),
             "layout": layout,
+            "weights": self.weights,
             "communication_share": share,
             "peak_memory_bytes": [peaks.get(rank) for rank in range(len(self.devices))],
             **method_report(text, *notes),
         }
+
+
+def why_no_gain(uses: list[WorkerUse]) -> str | None:
+    tokens = [use.tokens_a_rank for use in uses]
+    if None not in tokens and (most := max(filter(None, tokens))) < LEAST_TOKENS_A_RANK:
+        return f"the sequence is too short to gain: each device has {most} tokens"
+    if sum(use.one_device_ms for use in uses) < LEAST_GAIN * sum(use.elapsed_ms for use in uses):
+        return "communicating takes most of what the other devices save"
+    return None

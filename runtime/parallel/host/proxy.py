@@ -4,28 +4,41 @@ The host holds ComfyUI's own model classes on the meta device, so that LoRA load
 find every shape that they look for. The server is never a rank: a mismatched collective aborts.
 """
 
-import inspect
+import weakref
 from typing import Any, NoReturn
 
 import comfy.model_management
 import torch
-from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
-from ...options import Options
+from ...options import Wrapper
 from ...sampling.plan import with_method
-from ..layout import choose_layout
-from ..worker.worker import ModelDescription
+from ..refusal import refuse
+from ..weights.files import ModelFile
 from . import refusals
-from .cfg_split import split_conds
+from .arrangement import Settings
+from .cfg_split import KEY, split_conds
 from .method import ParallelMethod
 from .pool import Pool
 from .remote import RemoteModel
 
+COMPILING_WRAPPER = "torch.compile"  # TorchCompileModel's key
+
 
 class ParallelPatcher(ModelPatcher):
     """Passes ComfyUI's loading and unloading on to the workers."""
+
+    def model_size(self) -> int:
+        return int(self.model.remote.size)
+
+    def add_wrapper_with_key(self, wrapper_type: str, key: str, wrapper: Wrapper) -> None:
+        if key != COMPILING_WRAPPER:  # the workers compile, with the settings in model_options
+            super().add_wrapper_with_key(wrapper_type, key, wrapper)
+
+    def _check(self) -> None:
+        remote = self.model.remote
+        refusals.check_patcher(self, remote.family, remote.arrangement.weights)
 
     def loaded_size(self) -> int:
         return int(self.model.remote.loaded_size)
@@ -33,7 +46,7 @@ class ParallelPatcher(ModelPatcher):
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, *args: object, **kwargs: object
     ) -> int:
-        refusals.check_patcher(self, self.model.remote.family)
+        self._check()
         self.unpatch_model(unpatch_weights=False)  # object patches, which stay in the host
         self.patch_model(load_weights=False)
         before = self.loaded_size()
@@ -63,64 +76,26 @@ class ParallelPatcher(ModelPatcher):
     def register_all_hook_patches(self, *args: Any, **kwargs: Any) -> object:
         registered = super().register_all_hook_patches(*args, **kwargs)
         try:
-            refusals.check_patcher(self, self.model.remote.family)
+            self._check()
         except ValueError:
             self.restore_hook_patches()
             raise
         return registered
 
     def get_key_patches(self, *args: object, **kwargs: object) -> NoReturn:
-        refusals.refuse("merging, since its weights are in other processes", "Merge first and save")
+        refuse("merging, since its weights are in other processes", "Merge first and save")
 
     def state_dict_for_saving(self, *args: object, **kwargs: object) -> NoReturn:
-        refusals.refuse("saving, since its weights are in other processes", "Remove the save node")
+        refuse("saving, since its weights are in other processes", "Remove the save node")
 
 
-def load_in_workers(
-    path: str,
-    options: Options,
-    devices: tuple[str, ...],
-    layout: str,
-    cfg_parallel: bool,
-    timeout: float,
-) -> ModelPatcher:
-    lanes = 2 if cfg_parallel else 1
-    choose_layout(layout, len(devices), 1, lanes)  # fails before any worker starts
-    remote = RemoteModel(Pool.of(devices), path, options, timeout)
-    description = remote.open()
-    model = _weightless(description)
-    remote.family, remote.plan = refusals.sharded_family(model)
-    heads = remote.family.attention_heads
-    remote.whole = choose_layout(layout, len(devices), heads)
-    remote.split = choose_layout(layout, len(devices), heads, lanes) if cfg_parallel else None
-    remote.latent_channels = model.latent_format.latent_channels
-    vars(model)["remote"] = remote
-    _send_forward_to(remote)
-
+def load_in_workers(file: ModelFile, devices: tuple[str, ...], settings: Settings) -> ModelPatcher:
+    settings.check(len(devices))  # before any worker starts
+    remote = RemoteModel(Pool.of(devices), file, settings)
     default = comfy.model_management.get_torch_device()
     device = default if str(default) in devices else torch.device(devices[0])
-    model.device = torch.device("cpu")
-    patcher = ParallelPatcher(model, device, model.device, description.size)
-    if cfg_parallel:
-        patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, "slipstream", split_conds)
-    return with_method(patcher, ParallelMethod(devices))
-
-
-def _weightless(description: ModelDescription) -> BaseModel:
-    config = description.config_class(description.config_fields["unet_config"])
-    vars(config).update(description.config_fields)
-    config.custom_operations = torch.nn  # ComfyUI's own may make no weight until one is loaded
-    return config.get_model({}, "", device=torch.device("meta"))
-
-
-def _send_forward_to(remote: RemoteModel) -> None:
-    """Below the network's DIFFUSION_MODEL wrappers, which so run in the host as ever."""
-    network, method_name = remote.family.network, remote.family.inner_forward
-    names = list(inspect.signature(getattr(network, method_name)).parameters)
-
-    def forward(*args: object, **kwargs: object) -> torch.Tensor:
-        keywords: Options = {**dict(zip(names, args, strict=False)), **kwargs}
-        x, timestep = (keywords.pop(name) for name in names[:2])
-        return remote.forward(x, timestep, keywords)
-
-    setattr(network, method_name, forward)
+    remote.model.device = torch.device("cpu")
+    patcher = ParallelPatcher(remote.model, device, remote.model.device)
+    patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, split_conds)
+    remote.patcher = weakref.ref(patcher)
+    return with_method(patcher, ParallelMethod())

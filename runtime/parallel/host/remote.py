@@ -4,90 +4,130 @@ import time
 import weakref
 from collections.abc import Hashable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import count
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import comfy.model_management
 import torch
+from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...blocks.compiling import SETTINGS, Compile, block_compiler
 from ...blocks.spans import SpanSource
-from ...models.family import Family
-from ...models.shard_plan import ShardPlan
 from ...options import Options
 from ..constants import SentConstants, compact
-from ..layout import Layout
-from ..messages import ForwardRequest
+from ..layout import REPLICATED
+from ..messages import ForwardRequest, Latent, ModelDescription
+from ..refusal import refuse
 from ..transport.executor import Command, Result
-from ..worker.worker import ModelDescription, Worker
-from . import refusals
-from .pool import Pool, WorkerError, Workers
-from .remote_calls import LANE, REMOTE_CALL, RemoteBlockRunner, RemoteCall
-
-LEAST_LOADING_SECONDS = 900.0  # a slow disk is no frozen worker
-_model_numbers = count()
+from ..weights.files import ModelFile
+from ..worker.worker import Worker
+from . import refusals, weightless
+from .arrangement import Machines, Settings, arrange, check_ram, common_dtypes
+from .pool import Pool
+from .remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
+from .workers import LEAST_LOADING_SECONDS, WorkerError, Workers
 
 
 class RemoteModel:
-    # The loader sets these once `open` has shown what the model is.
-    family: Family
-    plan: ShardPlan
-    latent_channels: int
-    whole: Layout  # every rank on one call
-    split: Layout | None = None  # cond and uncond at once
+    patcher: "weakref.ref[ModelPatcher]"  # the loader's own, which every clone keeps alive
 
-    def __init__(self, pool: Pool, path: str, options: Options, timeout: float) -> None:
-        self.path, self.devices, self.loaded_size = path, pool.devices, 0
-        self._pool, self._options, self._timeout = pool, options, timeout
-        self._number = next(_model_numbers)
-        self._patches: Hashable = None
-        self._sent: dict[Hashable, SentConstants] | None = None  # during a run
+    def __init__(self, pool: Pool, file: ModelFile, settings: Settings) -> None:
+        self.path, self.settings, self.loaded_size = file.path, settings, 0
+        self._pool, self._file, self._number = pool, file, next(pool.numbers)
+        self._compile: Compile | None = None
+        self._unwidened: dict[str, torch.Size] = {}
         self._unanswered = 0  # the lanes of CFG parallel ask at the same time
-        weakref.finalize(self, _forget, pool, self._number).atexit = False
+        weakref.finalize(self, _forget, pool, self._number, settings.timeout).atexit = False
+        self._open()
+        model = weightless.build(self.description)
+        self.family, self._plan = refusals.sharded_family(model)
+        self._arrange()
+        self.model: BaseModel = model
+        vars(model)["remote"] = self
+        weightless.lead_to_workers(self.family, self.forward, self.call)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(map(str, self.workers.ranks))
 
     def block_runner(self, spans: SpanSource | None) -> RemoteBlockRunner:
         return RemoteBlockRunner(self.family, spans)
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
-        refusals.refuse(what, remedy)
+        refuse(what, remedy)
 
-    def open(self) -> ModelDescription:
-        """Loads the file in every worker."""
-        workers = self._pool.started()
-        command = partial(Worker.open, model=self._number, path=self.path, options=self._options)
-        description = workers.run(command, max(self._timeout, LEAST_LOADING_SECONDS))[0]
-        self._workers: Workers = workers  # the generation that has this model open
-        self._patches = self._sent = None
-        return description
+    def _open(self) -> None:
+        """Has every worker map the file."""
+        self.workers: Workers = self._pool.started(self.settings.timeout)
+        self._patches: Hashable = None
+        self._sent: dict[Hashable, SentConstants] | None = None  # during a run
+        self.loaded_size, self._compute_dtype = 0, None
+        found = self._open_file(self._file)
+        if dtypes := common_dtypes(found):
+            options = self._file.options | {"dtype": dtypes[0]}
+            found, self._compute_dtype = (
+                self._open_file(replace(self._file, options=options)),
+                dtypes[1],
+            )
+            found[0].config_fields["manual_cast_dtype"] = dtypes[1]
+        self.description = found[0]
+
+    def _open_file(self, file: ModelFile) -> list[ModelDescription]:
+        return self._run(partial(Worker.open, model=self._number, file=file))
+
+    def _machines(self) -> Machines:
+        return Machines(self.workers.ranks, self._run(Worker.memory))
+
+    def _arrange(self) -> None:
+        machines = self._machines()
+        self.arrangement = arrange(
+            self.settings, self.description, self.family, self._plan, machines
+        )
+        self.size = self.arrangement.size
+        check_ram(self.arrangement, self.description, machines)
 
     @property
     def _is_open(self) -> bool:
-        return self._workers is self._pool.running
+        return self.workers is self._pool.running(self.settings.timeout)
 
-    def _run(
-        self, command: Command[Result], timeout: float | None = None, ranks: range | None = None
-    ) -> list[Result]:
+    def _run(self, command: Command[Result], ranks: range | None = None) -> list[Result]:
+        """Without `ranks` it is for all, and may take as long as loading does."""
         self._unanswered += 1
-        timeout = timeout or max(self._timeout, LEAST_LOADING_SECONDS)
-        results = self._workers.run(command, timeout, ranks)
+        results = self.workers.run(command, self.settings.timeout, ranks, loads=ranks is None)
         self._unanswered -= 1
         return results
 
     def load(self, patcher: ModelPatcher, reserve: float) -> None:
         if not self._is_open:
-            self.open()
+            self._open()
+            self._arrange()  # a cluster may have placed them elsewhere
+        elif not self.loaded_size:
+            check_ram(self.arrangement, self.description, self._machines())
         self.end_run()  # one that failed before ComfyUI could clean up after it
-        model = self._number
+        model, arrangement = self._number, self.arrangement
+        settings = patcher.model_options.get(SETTINGS)
+        self._compile = block_compiler(settings) if settings else None
         if self._patches != patcher.patches_uuid:
-            dtype = patcher.object_patches.get("manual_cast_dtype")
+            dtype = patcher.object_patches.get("manual_cast_dtype") or self._compute_dtype
+            patch = partial(Worker.patch, model=model, patches=patcher.patches, compute_dtype=dtype)
             with refusals.unsendable_weight_patches():
-                self._workers.submit(
-                    partial(Worker.patch, model=model, patches=patcher.patches, compute_dtype=dtype)
-                )
+                self.workers.submit(patch, max(self.settings.timeout, LEAST_LOADING_SECONDS))
             self._patches = patcher.patches_uuid
-        layouts = [self.whole, self.split] if self.split else [self.whole]
-        load = partial(Worker.load, model=model, layouts=layouts, reserve=reserve)
-        self.loaded_size = self._run(load)[0]
+        if arrangement.weights != REPLICATED:
+            self.workers.join(arrangement.holders, self.settings.timeout)
+        how = {"how": arrangement.weights, "layout": arrangement.holders, "plan": self._plan}
+        loaded = self._run(partial(Worker.load, model=model, reserve=reserve, **how))[0]
+        self.size, self.loaded_size = loaded.size, loaded.on_device
+        self._widen(loaded.shapes)
+
+    def _widen(self, shapes: dict[str, torch.Size]) -> None:
+        """ComfyUI builds a call's channels by the shape that a LoRA has given the first layer."""
+        for key, shape in self._unwidened.items():
+            weightless.set_shape(self.model, key, shape)
+        self._unwidened = {k: weightless.set_shape(self.model, k, s) for k, s in shapes.items()}
 
     def unload(self, amount: float | None = None) -> int:
         """Returns how many bytes that freed on the first device, which the host shares."""
@@ -97,7 +137,11 @@ class RemoteModel:
             # has stopped the workers, which frees everything.
             with suppress(WorkerError):
                 unload = partial(Worker.unload, model=self._number, amount=amount)
-                self.loaded_size = self._workers.run(unload, self._timeout, interruptible=False)[0]
+                left = self.workers.run(unload, self.settings.timeout, interruptible=False)
+                self.loaded_size = left[0] if all(left) else self.unload()
+        if not self.loaded_size:
+            self._sent = None
+            self._widen({})
         return before - self.loaded_size
 
     def end_run(self) -> None:
@@ -106,40 +150,55 @@ class RemoteModel:
         if has_begun and self._is_open:
             end = partial(Worker.end_run, model=self._number)
             if abandoned:  # they are still on the interrupted step
-                self._workers.submit(end)
+                self.workers.submit(end, max(self.settings.timeout, LEAST_LOADING_SECONDS))
             else:
                 self._run(end)
 
-    def forward(self, x: torch.Tensor, timestep: torch.Tensor, keywords: Options) -> torch.Tensor:
+    def call(self, path: str, /, *args: object, **kwargs: object) -> object:
+        """A layer that ComfyUI or a node calls by itself, as for the prompt before sampling."""
+        if not (self.loaded_size and self._is_open):
+            comfy.model_management.load_models_gpu([self.patcher()])
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        arguments = tree_map_only(torch.Tensor, compact, (args, kwargs))
+        result = self._run(partial(Worker.call, model=self._number, path=path, arguments=arguments))
+        return _to(tensors[0].device if tensors else torch.device("cpu"), result[0])
+
+    def forward(self, x: Latent, timestep: torch.Tensor, keywords: Options) -> Latent:
         options, control = dict(keywords.pop("transformer_options")), keywords.pop("control", None)
         call: RemoteCall = options.pop(REMOTE_CALL, None) or RemoteCall(None, None)
         lane, others_may_run = options.pop(LANE, (0, None))
-        layout = self.split if others_may_run and self.split else self.whole
-        options = refusals.sendable_options(options, keywords, self.plan, layout)
+        layout = self.arrangement.holders if others_may_run else self.arrangement.whole
+        why_not_split = options.pop(WHY_NOT_SPLIT, None)
+        keywords = refusals.sendable_keywords(keywords, options, self._plan)
+        options = refusals.sendable_options(options, layout)
+        self.workers.join(layout, self.settings.timeout)
         if self._sent is None:
             self._sent = {}
-            self._run(
-                partial(Worker.begin_run, model=self._number, plan=self.plan, spans=call.spans)
-            )
-        started = time.perf_counter()
-        noisy, further = x[:, : self.latent_channels], x[:, self.latent_channels :]
+            run = {"plan": self._plan, "spans": call.spans, "compile_one": self._compile}
+            self._run(partial(Worker.begin_run, model=self._number, **run))
+        started, device, further = time.perf_counter(), tree_leaves(x)[0].device, None
+        channels = self.model.latent_format.latent_channels
+        if isinstance(x, torch.Tensor) and x.shape[1] > channels:
+            x, further = x[:, :channels], x[:, channels:]
         sent = self._sent.setdefault((layout, lane), SentConstants())
-        (channels, keywords), constants = sent.swap_out(
-            (further if further.numel() else None, keywords)
-        )
+        (further_channels, keywords), constants = sent.swap_out((further, keywords))
         request = ForwardRequest(
-            *(layout, compact(noisy), timestep, control, options, call.position),
-            *(channels, keywords, constants),
+            *(layout, tree_map_only(torch.Tensor, compact, x), timestep, control, options),
+            *(call.position, further_channels, keywords, constants),
         )
         with others_may_run() if others_may_run else nullcontext():
             forward = partial(Worker.forward, model=self._number, request=request)
-            answers = self._run(forward, self._timeout, layout.ranks(lane))
+            answers = self._run(forward, layout.ranks(lane))
             elapsed_ms = (time.perf_counter() - started) * 1000
-        call.take(answers, layout, lane, elapsed_ms)
-        assert answers[0].output is not None
-        return answers[0].output.to(x.device)
+        in_use = layout if others_may_run else replace(layout, lanes=1)
+        call.take(answers, in_use, lane, elapsed_ms, why_not_split)
+        return _to(device, answers[0].output)
 
 
-def _forget(pool: Pool, model: int) -> None:
-    if workers := pool.running:
-        workers.submit(partial(Worker.forget, model=model))
+def _to(device: torch.device, tree: object) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+
+
+def _forget(pool: Pool, model: int, timeout: float) -> None:
+    if workers := pool.running(timeout):
+        workers.submit(partial(Worker.forget, model=model), LEAST_LOADING_SECONDS)

@@ -12,7 +12,9 @@ from ...reporting.records import CallOutcome, WorkerUse
 from ..layout import Layout
 from ..messages import ForwardAnswer
 
-REMOTE_CALL, LANE = "slipstream_remote_call", "slipstream_lane"  # keys of transformer_options
+# Keys of transformer_options.
+REMOTE_CALL, LANE = "slipstream_remote_call", "slipstream_lane"
+WHY_NOT_SPLIT = "slipstream_why_not_split"
 
 
 @dataclass
@@ -22,16 +24,22 @@ class RemoteCall:
     outcome: CallOutcome | None = None  # once the workers have answered
 
     def take(
-        self, answers: list[ForwardAnswer], layout: Layout, lane: int, elapsed_ms: float
+        self,
+        answers: list[ForwardAnswer],
+        layout: Layout,
+        lane: int,
+        elapsed_ms: float,
+        note: str | None,
     ) -> None:
         computing_ms = sum(answer.computing_ms for answer in answers) / len(answers)
         # Lanes run at once, so each accounts for its share of the step.
         communication_ms = max(0.0, elapsed_ms - computing_ms) / layout.lanes
         peaks = dict(zip(layout.ranks(lane), (a.peak_memory for a in answers), strict=True))
         first = answers[0]
-        self.outcome = replace(
-            first.outcome, workers=WorkerUse(communication_ms, str(layout), peaks)
-        )
+        times = (elapsed_ms / layout.lanes, computing_ms * layout.lane_size)
+        tokens = first.tokens if layout.ulysses * layout.ring > 1 else None
+        use = WorkerUse(communication_ms, str(layout), peaks, *times, tokens, note)
+        self.outcome = replace(first.outcome, workers=use)
         if self.spans and first.findings:
             self.spans.findings.update(first.findings)
 

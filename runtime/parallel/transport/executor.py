@@ -2,13 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from ..worker.groups import Meeting
 from ..worker.worker import Worker
 
 Result = TypeVar("Result")
 # It is pickled, so it is a `functools.partial` of a method of `Worker`.
 Command = Callable[[Worker], Result]
+
+
+@dataclass(frozen=True)
+class Rank:
+    device: str
+    host: str | None = None  # the machine's address, in a cluster
+
+    def __str__(self) -> str:
+        return f"{self.device} on {self.host}" if self.host else self.device
 
 
 class RankFailed(Exception):
@@ -20,8 +31,14 @@ class RankEnded(RankFailed):
 
 
 class Executor(Protocol):
+    ranks: tuple[Rank, ...]  # those of one machine stand together
+    meeting: Meeting
+
     def submit(self, command: Command[Result], ranks: Iterable[int]) -> dict[int, Future[Result]]:
         """A future for each rank. It never blocks, and each rank runs its commands in order."""
+
+    def silence(self, rank: int) -> float:
+        """The seconds for which a rank with a command has given no sign of life."""
 
     def is_alive(self) -> bool:
         """Whether every worker is still there."""

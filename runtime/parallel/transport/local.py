@@ -1,43 +1,54 @@
 """The executor whose workers are child processes of ComfyUI."""
 
-import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
-import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
 
 import comfy.cli_args
 import torch
 
-from ... import launch
+from ..worker.groups import Meeting
 from ..worker.startup import Startup
-from . import start_worker
-from .executor import Command, RankEnded, RankFailed, Result
-from .pickling import decode, encode
+from .child import Channel, ChildProcess
+from .executor import Command, Rank, Result
+from .pickling import encode
+
+ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
-class LocalExecutor:
-    def __init__(self, devices: tuple[str, ...]) -> None:
-        self._processes: list[WorkerProcess] = []
-        folder = tempfile.TemporaryDirectory(prefix="slipstream-", ignore_cleanup_errors=True)
-        self._finalizer = weakref.finalize(self, _close, self._processes, folder)
-        flags, store = vars(comfy.cli_args.args), os.path.join(folder.name, "store")
-        for rank in range(len(devices)):
-            startup = Startup(rank, devices, flags, store)
-            self._processes.append(WorkerProcess(_environment(devices, rank), encode(startup)))
+class ChannelExecutor:
+    """Reaches each rank over a channel to a child process."""
+
+    ranks: tuple[Rank, ...]
+
+    def __init__(self) -> None:
+        self._processes: list[ChildProcess] = []
+        self._channels: list[Channel] = []
+        self._cleanups: list[Callable[[], object]] = []
+        self._finalizer = weakref.finalize(self, _run_all, self._cleanups)
+
+    def _start(self, loop: str, environment: dict[str, str]) -> ChildProcess:
+        self._processes.append(process := ChildProcess(loop, environment))
+        self._cleanups.append(process.end)
+        return process
+
+    def _connect(self, connect: Callable[[], Connection], how_it_ended: Callable[[], str]) -> None:
+        """To the next rank."""
+        number = len(self._channels)
+        rank, flags = self.ranks[number], vars(comfy.cli_args.args)
+        startup = Startup(number, rank.device, sum(r.host == rank.host for r in self.ranks), flags)
+        self._channels.append(Channel(connect, encode(startup), how_it_ended))
+        self._cleanups.append(self._channels[-1].close)
 
     def submit(self, command: Command[Result], ranks: Iterable[int]) -> dict[int, Future[Result]]:
         message = encode(command)
-        return {rank: self._processes[rank].submit(message) for rank in ranks}
+        return {rank: self._channels[rank].submit(message) for rank in ranks}
+
+    def silence(self, rank: int) -> float:
+        return self._channels[rank].silence()
 
     def is_alive(self) -> bool:
         return self._finalizer.alive and all(process.is_alive() for process in self._processes)
@@ -46,99 +57,32 @@ class LocalExecutor:
         self._finalizer()
 
 
-class WorkerProcess:
-    """Served by a daemon thread: ThreadPoolExecutor would wait at exit for a frozen worker."""
-
-    def __init__(self, environment: dict[str, str], startup: bytes) -> None:
-        self._requests: SimpleQueue[tuple[bytes, Future[Any]] | None] = SimpleQueue()
-        started: Future[subprocess.Popen[bytes]] = Future()
-        arguments = (environment, startup, started)
-        threading.Thread(target=self._serve, args=arguments, daemon=True).start()
-        self._process = started.result()
-
-    def submit(self, message: bytes) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._requests.put((message, future))
-        return future
-
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def close(self) -> None:
-        self._requests.put(None)
-        _kill(self._process)
-
-    def _serve(
-        self, environment: dict[str, str], startup: bytes, started: Future[subprocess.Popen[bytes]]
-    ) -> None:
-        try:  # in this thread, because Linux ends a worker with the thread that started it
-            process, connection = _start(environment)
-        except OSError as error:
-            started.set_exception(error)
-            return
-        started.set_result(process)
-        with connection:
-            with suppress(OSError):  # the first command reports a worker that is gone
-                connection.send_bytes(startup)
-            for message, future in iter(self._requests.get, None):
-                try:
-                    future.set_result(_exchange(process, connection, message))
-                except RankFailed as failure:
-                    future.set_exception(failure)
+class LocalExecutor(ChannelExecutor):
+    def __init__(self, devices: Sequence[str]) -> None:
+        super().__init__()
+        folder = tempfile.TemporaryDirectory(prefix="slipstream-", ignore_cleanup_errors=True)
+        self.ranks = tuple(map(Rank, devices))
+        self.meeting = Meeting(("127.0.0.1",) * len(devices), os.path.join(folder.name, "store"))
+        for rank in range(len(devices)):
+            process = self._start("serve", worker_environment(devices, rank))
+            self._connect(process.accept, process.end)
+        self._cleanups.append(folder.cleanup)
 
 
-def _exchange(process: subprocess.Popen[bytes], connection: Connection, message: bytes) -> object:
-    try:
-        connection.send_bytes(message)
-        reply = connection.recv_bytes()
-    except (EOFError, OSError):
-        _kill(process)
-        code = process.returncode
-        how = "killed, perhaps for lack of memory" if code == -9 else f"exit code {code}"
-        raise RankEnded(how) from None
-    try:
-        result, error = decode(reply)
-    except Exception as failure:  # unpickling may raise anything
-        raise RankFailed(f"its answer is unreadable ({failure!r})") from None
-    if error is not None:
-        raise RankFailed(error)
-    return result
+def _run_all(cleanups: list[Callable[[], object]]) -> None:
+    for cleanup in cleanups:
+        cleanup()
 
 
-def _start(environment: dict[str, str]) -> tuple[subprocess.Popen[bytes], Connection]:
-    ours, theirs = multiprocessing.Pipe()
-    pack_name = launch.__name__.removesuffix(".runtime.launch")
-    pack_folder, comfyui = (Path(str(m.__file__)).parents[1] for m in (launch, comfy.cli_args))
-    python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
-    script = [start_worker.__file__, theirs.fileno(), pack_name, pack_folder, comfyui]
-    with theirs:
-        process = subprocess.Popen(
-            [*python, launch.__file__, str(os.getpid()), *map(str, script)],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # the console's; standard output may be a program's result
-            pass_fds=[theirs.fileno()],
-        )
-    return process, ours
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    with suppress(subprocess.TimeoutExpired):  # a driver call can hold a process for a while
-        process.wait(10)
-
-
-def _close(processes: list[WorkerProcess], folder: tempfile.TemporaryDirectory[str]) -> None:
-    for process in processes:
-        process.close()
-    folder.cleanup()
-
-
-def _environment(devices: tuple[str, ...], rank: int) -> dict[str, str]:
+def worker_environment(devices: Sequence[str], rank: int) -> dict[str, str]:
     environment = dict(os.environ)
     environment["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // len(devices)))
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    environment.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    environment["NCCL_SOCKET_IFNAME"] = "lo"
     if len(set(devices)) < len(devices):
         environment["NCCL_HOSTID"] = f"slipstream-{rank}"  # NCCL refuses one host's GPU twice
+    # ComfyUI chooses this allocator for itself. It keeps memory that NCCL then cannot have.
+    for name in ALLOCATOR_SETTINGS:
+        settings = environment.pop(name, "").split(",")
+        if kept := ",".join(each for each in settings if "cudaMallocAsync" not in each):
+            environment[name] = kept
     return environment

@@ -1,23 +1,101 @@
-"""The one adapter to diffusers' Ulysses and Ring attention, which diffusers does not export."""
+"""Attention over tokens that ranks hold apart. Tensors are (batch, tokens, heads, channels).
 
+Ulysses (Jacobs et al., 2023) trades each rank's tokens for some of the heads, and back. Ring
+leaves a rank its queries, and passes keys and values round to all.
+"""
+
+import math
 from collections.abc import Callable
-from types import SimpleNamespace
+from functools import partial
 
 import torch
 import torch.distributed as dist
-from diffusers.models.attention_dispatch import (
-    TemplatedRingAnythingAttention,
-    TemplatedUlyssesAnythingAttention,
-)
-from diffusers.utils import is_torch_version
 
-# From q, k and v to the result, each (batch, tokens, heads, channels).
-Kernel = Callable[..., torch.Tensor]
-KernelWithLse = Callable[..., tuple[torch.Tensor, torch.Tensor]]
+from .collectives import Pending, all_gather, all_to_all, length_of, part
+from .groups import Groups
+
+Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+QKV = tuple[torch.Tensor, ...]
+# Heads go in several rounds, so that one travels while another is computed.
+TOKENS_FOR_A_ROUND, MOST_ROUNDS = 1536, 4
 
 
-def attention_with_lse(*qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ring merges partial results by their log-sum-exp, which only torch's own kernels give."""
+def attend(groups: Groups, counts: list[int], kernel: Kernel, *qkv: torch.Tensor) -> torch.Tensor:
+    """`counts` has each rank's tokens. The kernel gets them one rank after another."""
+    batch, tokens, heads, channels = qkv[0].shape
+    size = groups.layout.ulysses
+    by_ring_rank = [counts[first : first + size] for first in range(0, len(counts), size)]
+    near = by_ring_rank[dist.get_rank(groups.ring) if groups.ring else 0]
+    count = max(1, min(heads // size, sum(counts) // TOKENS_FOR_A_ROUND, MOST_ROUNDS))
+    rounds = [
+        [part(heads, rank * count + index, size * count) for rank in range(size)]
+        for index in range(count)
+    ]
+    arriving = [_to_heads(groups.ulysses, near, owned, qkv) for owned in rounds]
+    if groups.ring:
+        far = list(map(sum, by_ring_rank))
+        arriving = [_with_all_keys(groups.ring, far, *wait()) for wait in arriving]
+    returning = []
+    for owned in rounds:
+        q, k, v = arriving.pop(0)()
+        result = kernel(q, k, v) if q.numel() else q  # there may be more ranks than heads
+        returning.append(_to_tokens(groups.ulysses, near, owned, result))
+    output = qkv[0].new_empty(batch, tokens, heads, channels)
+    for owned, wait in zip(rounds, returning, strict=True):
+        for run, piece in zip(owned, wait(), strict=True):
+            output[:, :, run] = piece
+    return output
+
+
+def _to_heads(
+    group: dist.ProcessGroup | None, counts: list[int], owned: list[slice], qkv: QKV
+) -> Callable[[], QKV]:
+    """One exchange for q, k and v. With the tokens outermost, what arrives needs no reordering."""
+    if group is None:
+        return lambda: tuple(tensor[:, :, owned[0]] for tensor in qkv)
+    batch, tokens, _, channels = qkv[0].shape
+    shapes = [(tokens, 3, batch, length_of(run), channels) for run in owned]
+    sizes = list(map(math.prod, shapes))
+    sent = qkv[0].new_empty(sum(sizes))
+    for run, shape, piece in zip(owned, shapes, sent.split(sizes), strict=True):
+        for index, tensor in enumerate(qkv):
+            piece.view(shape)[:, index] = tensor[:, :, run].transpose(0, 1)
+    each = shapes[dist.get_rank(group)][1:]
+    wait = all_to_all(group, sent, sizes, [(count, *each) for count in counts])
+    return partial(_unstacked, lambda: wait().view(sum(counts), *each))
+
+
+def _with_all_keys(
+    group: dist.ProcessGroup, counts: list[int], q: torch.Tensor, *kv: torch.Tensor
+) -> Callable[[], QKV]:
+    if not q.numel():  # nor has any other rank of this group a head
+        return lambda: (q, *kv)
+    wait = all_gather(group, torch.stack([t.transpose(0, 1) for t in kv], 1), counts)
+    return lambda: (q, *_unstacked(wait))
+
+
+def _unstacked(wait: Pending) -> QKV:
+    return tuple(tensor.transpose(0, 1) for tensor in wait().unbind(1))
+
+
+def _to_tokens(
+    group: dist.ProcessGroup | None, counts: list[int], owned: list[slice], result: torch.Tensor
+) -> Callable[[], list[torch.Tensor]]:
+    """This rank's tokens of each rank's heads."""
+    if group is None:
+        return lambda: [result]
+    batch, _, heads, channels = result.shape
+    shapes = [(counts[dist.get_rank(group)], batch, length_of(run), channels) for run in owned]
+    sizes = [count * batch * heads * channels for count in counts]
+    wait = all_to_all(group, result.transpose(0, 1).contiguous(), sizes, shapes)
+    return lambda: [
+        piece.view(shape).transpose(0, 1)
+        for piece, shape in zip(wait().split(list(map(math.prod, shapes))), shapes, strict=True)
+    ]
+
+
+def partial_attention(*qkv: torch.Tensor) -> torch.Tensor:
+    """Over some of the keys. A last channel has the log-sum-exp, from torch's own kernels."""
     q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
     aten = torch.ops.aten
     if q.device.type == "cpu":
@@ -26,53 +104,10 @@ def attention_with_lse(*qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         out, lse, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
     else:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
-    return out.transpose(1, 2), lse[..., : q.shape[2]].transpose(1, 2)  # CUDA pads its length
+    lse = lse[..., : q.shape[2], None]  # CUDA pads its length
+    return torch.cat([out.float(), lse.float()], -1).transpose(1, 2)
 
 
-def _through(
-    template: type[torch.autograd.Function],
-    group: dist.ProcessGroup,
-    kernel: Kernel | KernelWithLse,
-    *qkv: torch.Tensor,
-) -> torch.Tensor:
-    mesh = SimpleNamespace(get_group=lambda: group)
-    settings = SimpleNamespace(
-        _ulysses_mesh=mesh,
-        _ring_mesh=mesh,
-        _ring_local_rank=dist.get_rank(group),
-        ring_degree=dist.get_world_size(group),
-        convert_to_fp32=True,
-    )
-    result: torch.Tensor = template.forward(
-        SimpleNamespace(),  # autograd's context, which nothing reads
-        *qkv,
-        attn_mask=None,
-        dropout_p=0.0,
-        is_causal=False,
-        scale=None,
-        enable_gqa=False,
-        return_lse=False,
-        forward_op=lambda _, q, k, v, *args, **kwargs: kernel(q, k, v),
-        backward_op=None,
-        _parallel_config=SimpleNamespace(context_parallel_config=settings),
-    )
-    return result
-
-
-def ring(
-    group: dist.ProcessGroup, kernel_with_lse: KernelWithLse, *qkv: torch.Tensor
-) -> torch.Tensor:
-    def kernel(*qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse = kernel_with_lse(*qkv)
-        # Before 0.40, diffusers adds this axis only on an older torch.
-        return out, lse[..., None] if is_torch_version(">=", "2.9.0") else lse
-
-    return _through(TemplatedRingAnythingAttention, group, kernel, *qkv)
-
-
-def ulysses(group: dist.ProcessGroup, kernel: Kernel, *qkv: torch.Tensor) -> torch.Tensor:
-    heads = qkv[0].shape[2]
-    # diffusers' own padding fails where a rank would get no real head.
-    if spare := -heads % dist.get_world_size(group):
-        qkv = tuple(torch.nn.functional.pad(tensor, (0, 0, 0, spare)) for tensor in qkv)
-    return _through(TemplatedUlyssesAnythingAttention, group, kernel, *qkv)[:, :, :heads]
+def merged(partials: torch.Tensor) -> torch.Tensor:
+    """Attention over all keys, from a stack of what `partial_attention` gave."""
+    return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)

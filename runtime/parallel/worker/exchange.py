@@ -1,100 +1,91 @@
-"""One rank's view of a model call: its share of the tokens, and its exchanges with the others."""
+"""One rank's exchanges with the others during a model call, and the time that they take."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ...options import Options
 from ...reporting.clock import Clock
+from ..layout import Layout
 from . import attention
+from .collectives import all_gather
 from .groups import Groups
+from .tokens import TokenShare
 
-Output = TypeVar("Output")
+Attention = Callable[..., torch.Tensor]  # one of ComfyUI's back ends
 
 
 class Exchange:
     def __init__(self, groups: Groups, clock: Clock) -> None:
-        self.rank, self.count = dist.get_rank(groups.sequence), groups.layout.lane_size
-        self._groups, self._clock = groups, clock
+        self.groups, self._clock = groups, clock
+        self.rank = dist.get_rank(groups.lane) if groups.lane else 0
         self._timed: list[tuple[int, object, object]] = []
+        self._mask: torch.Tensor | None = None  # a call has one, for every block
 
-    def declare(self, lengths: list[int]) -> None:
-        """The sequences to share. If a rank would get nothing, each takes everything."""
-        if min(lengths) < self.count:
-            self.rank, self.count = 0, 1
-
-    def part(self, length: int, rank: int | None = None) -> slice:
-        rank = self.rank if rank is None else rank
-        return slice(length * rank // self.count, length * (rank + 1) // self.count)
-
-    def take(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's tokens, copied so that the rest can be freed."""
-        return tensor[:, self.part(tensor.shape[1])].clone(memory_format=torch.contiguous_format)
-
-    def gather(self, tokens: torch.Tensor, length: int) -> torch.Tensor:
-        parts = [self.part(length, rank) for rank in range(self.count)]
-        spare = -(-length // self.count) - tokens.shape[1]
-        pieces = self._all(torch.nn.functional.pad(tokens, (0, 0, 0, spare)))
-        return torch.cat(
-            [piece[:, : part.stop - part.start] for piece, part in zip(pieces, parts, strict=True)],
-            1,
-        )
+    def gather(self, tokens: torch.Tensor, counts: list[int]) -> torch.Tensor:
+        """Every rank's tokens, in order."""
+        if len(counts) == 1:
+            return tokens
+        return self._all(tokens.movedim(-2, 0), counts).movedim(0, -2).contiguous()
 
     def reduce(self, sums: torch.Tensor) -> torch.Tensor:
         """Summed in double precision and in rank order, so that every rank decides alike."""
-        return torch.stack(self._all(sums.cpu().double())).sum(0)
+        return self._stacked(sums.cpu().double()).sum(0)
 
-    def _all(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        if self.count == 1:
-            return [tensor]
-        tensor = tensor.contiguous()
-        pieces = [torch.empty_like(tensor) for _ in range(self.count)]
-        with self._timing(+1):
-            dist.all_gather(pieces, tensor, group=self._groups.sequence)
-        return pieces
+    def _stacked(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._all(tensor[None], [1] * self.groups.layout.lane_size)
+
+    def _all(self, tensor: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+        if self.groups.lane is None:
+            return tensor
+        with self.timing():
+            return all_gather(self.groups.lane, tensor, lengths)()
 
     def attend(
-        self,
-        local: Callable[..., torch.Tensor],
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        heads: int,
-        skip_reshape: bool = False,
-        **options: object,
+        self, share: TokenShare, local: Attention, options: Options, *qkv: torch.Tensor
     ) -> torch.Tensor:
-        """ComfyUI's `optimized_attention_override`, for self-attention over every rank's tokens."""
-        if self.count == 1:
-            return local(q, k, v, heads, skip_reshape=skip_reshape, **options)
+        """Self-attention over every rank's tokens."""
+        groups = self.groups
 
-        def own_kernel(*qkv: torch.Tensor) -> torch.Tensor:
-            flat = local(
-                *(t.transpose(1, 2) for t in qkv), qkv[0].shape[2], skip_reshape=True, **options
-            )
-            return flat.unflatten(2, qkv[0].shape[2:])
+        def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+            heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+            flat = local(*heads_first, q.shape[2], skip_reshape=True, **options)
+            return flat.unflatten(2, q.shape[2:])
 
-        groups = self._groups
-        kernel: attention.Kernel = partial(self._computing, own_kernel)
-        if groups.layout.ring > 1:
-            with_lse = partial(self._computing, attention.attention_with_lse)
-            kernel = partial(attention.ring, groups.ring, with_lse)
-        if groups.layout.ulysses > 1:
-            kernel = partial(attention.ulysses, groups.ulysses, kernel)
-        qkv = (
-            t.transpose(1, 2) if skip_reshape else t.unflatten(2, (heads, -1)) for t in (q, k, v)
-        )
-        with self._timing(+1):
-            return kernel(*qkv).flatten(2)
+        def with_the_models_mask(*qkv: torch.Tensor) -> torch.Tensor:
+            assert share.mask_cut.attend is not None
+            heads = qkv[0].shape[2]
+            flat = share.mask_cut.attend(*(t.flatten(2) for t in qkv), heads, share.mask)
+            return flat.unflatten(2, (heads, -1))
 
-    def _computing(self, kernel: Callable[..., Output], *qkv: torch.Tensor) -> Output:
-        with self._timing(-1):
+        chosen: attention.Kernel = kernel
+        if isinstance(share.mask, torch.Tensor):
+            if self._mask is None:
+                first = self.rank - self.rank % groups.layout.ulysses
+                near = slice(first, first + groups.layout.ulysses)
+                self._mask = share.mask_for(near, qkv[0].dtype)
+            options = {**options, "mask": self._mask}
+        elif share.mask is not None:  # it needs all queries, so this is Ulysses whatever the layout
+            layout = Layout(groups.layout.lanes, groups.layout.lane_size, 1)
+            groups = replace(groups, layout=layout, ulysses=groups.lane, ring=None)
+            chosen = with_the_models_mask
+        with self.timing():
+            return attention.attend(groups, share.counts(), partial(self._computing, chosen), *qkv)
+
+    def attend_from_whole(self, *qkv: torch.Tensor) -> torch.Tensor:
+        """Every rank has all queries, and its own keys."""
+        return attention.merged(self._stacked(attention.partial_attention(*qkv))).to(qkv[0].dtype)
+
+    def _computing(self, kernel: attention.Kernel, *qkv: torch.Tensor) -> torch.Tensor:
+        with self.timing(-1):
             return kernel(*qkv)
 
     @contextmanager
-    def _timing(self, sign: int) -> Iterator[None]:
+    def timing(self, sign: int = 1) -> Iterator[None]:
         start = self._clock.mark()
         yield
         self._timed.append((sign, start, self._clock.mark()))

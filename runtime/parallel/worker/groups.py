@@ -1,15 +1,20 @@
-"""The process groups that a layout needs."""
+"""The ranks' process groups: NCCL between GPUs where torch has it, and otherwise gloo."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from ..devices import has_nccl
 from ..layout import Layout
 
 # The host keeps the deadline. This only stops torch's own from coming first.
 COLLECTIVE_TIMEOUT = timedelta(days=1)
+BOUND_GLOO = "slipstream_gloo"
+Group = dist.ProcessGroup | None  # None for a rank that is alone in it
 
 
 @dataclass(frozen=True)
@@ -17,23 +22,75 @@ class Groups:
     """Those that this rank is in."""
 
     layout: Layout
-    sequence: dist.ProcessGroup
-    ulysses: dist.ProcessGroup
-    ring: dist.ProcessGroup
+    lane: Group = None
+    ulysses: Group = None
+    ring: Group = None
 
-    @classmethod
-    def create(cls, layout: Layout) -> "Groups":
-        """A collective: every rank of the pool must call it."""
 
-        def own_group(rows: torch.Tensor) -> dist.ProcessGroup:
-            group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=COLLECTIVE_TIMEOUT)
-            assert isinstance(group, dist.ProcessGroup)  # every rank is in one of the rows
-            return group
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks find each other."""
 
-        grid = torch.arange(dist.get_world_size()).view(layout.lanes, layout.ring, layout.ulysses)
-        return cls(
+    addresses: tuple[str, ...]  # on which each rank listens
+    file: str  # on one machine, so that nothing else listens
+
+
+class World:
+    """All ranks. They meet once they must exchange something, which CFG parallel never does."""
+
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank, self._device = rank, device
+        self._groups: dict[Hashable, Group] = {}
+        self._layouts: dict[Layout, Groups] = {}
+
+    def join(self, meeting: Meeting, layout: Layout) -> None:
+        """Every rank must call this, and `second_lane_group`, in the same order."""
+        if not dist.is_initialized():
+            self._meet(meeting)
+        ranks = torch.arange(dist.get_world_size())
+        grid = ranks.view(-1, layout.ring, layout.ulysses)
+        self._layouts[layout] = Groups(
             layout,
-            sequence=own_group(grid.flatten(1)),
-            ulysses=own_group(grid.flatten(0, 1)),
-            ring=own_group(grid.transpose(1, 2).flatten(0, 1)),
+            lane=self._own_group(ranks.view(layout.lanes, -1)),
+            ulysses=self._own_group(grid.flatten(0, 1)),
+            ring=self._own_group(grid.transpose(1, 2).flatten(0, 1)),
         )
+
+    def groups(self, layout: Layout) -> Groups:
+        return self._layouts[layout]
+
+    def second_lane_group(self, layout: Layout) -> dist.ProcessGroup:
+        """A group's collectives run in turn, so weights that are to travel meanwhile need this."""
+        group = self._own_group(
+            torch.arange(dist.get_world_size()).view(layout.lanes, -1), "second"
+        )
+        assert group is not None
+        return group
+
+    def _meet(self, meeting: Meeting) -> None:
+        count, gloo = len(meeting.addresses), partial(_gloo_on, meeting.addresses[self._rank])
+        dist.Backend.register_backend(BOUND_GLOO, gloo, devices=["cpu", "cuda"])
+        with_nccl = self._device.type == "cuda" and has_nccl()
+        dist.init_process_group(
+            f"cpu:{BOUND_GLOO},cuda:nccl" if with_nccl else BOUND_GLOO,
+            store=dist.FileStore(meeting.file, count),
+            rank=self._rank,
+            world_size=count,
+            timeout=COLLECTIVE_TIMEOUT,
+        )
+
+    def _own_group(self, rows: torch.Tensor, name: str = "") -> Group:
+        """One for the same ranks however often they are asked for: each costs VRAM under NCCL."""
+        ranks = rows.tolist()
+        key = (name, *map(tuple, ranks))
+        if key not in self._groups and rows.shape[1] > 1:
+            self._groups[key], _ = dist.new_subgroups_by_enumeration(ranks, COLLECTIVE_TIMEOUT)
+        return self._groups.get(key)
+
+
+def _gloo_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+    """torch's own gloo listens on the machine's public address, and Windows cannot name another."""
+    gloo = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)

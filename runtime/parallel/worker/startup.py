@@ -1,13 +1,14 @@
 """Makes a process a worker. Nothing here may import ComfyUI's models before `start` runs."""
 
+import gc
+import os
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from comfy.cli_args import args
-
-from .groups import COLLECTIVE_TIMEOUT
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -16,24 +17,24 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Startup:
     rank: int
-    devices: tuple[str, ...]
+    device: str
+    workers_on_machine: int
     flags: dict[str, object]  # the host's command line
-    store: str  # a file through which the ranks meet, so that nothing listens for it
 
     def start(self) -> "Worker":
-        device, count = torch.device(self.devices[self.rank]), len(self.devices)
-        vars(args).update(self.flags, cpu=device.type == "cpu")
+        device = torch.device(self.device)
+        vars(args).update(self.flags, cpu=device.type == "cpu", cuda_malloc=False)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        # Plain "gloo" would make diffusers look for an accelerator to exchange sizes on.
-        backend = "cpu:gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
-        dist.init_process_group(
-            backend,
-            store=dist.FileStore(self.store, count),
-            rank=self.rank,
-            world_size=count,
-            timeout=COLLECTIVE_TIMEOUT,
-        )
-        from .worker import Worker  # ComfyUI reads its flags and its device once, on import
+        elif sys.platform == "linux":
+            # gloo's reader would preempt the thread whose lock it needs, and spin for a time slice.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # ComfyUI reads its flags and its device once, on import.
+        import comfy.model_management
 
-        return Worker(device)
+        from .worker import Worker
+
+        comfy.model_management.MAX_PINNED_MEMORY /= self.workers_on_machine
+        gc.freeze()  # a collection would otherwise scan all of torch, at each unloading
+        return Worker(self.rank, device)

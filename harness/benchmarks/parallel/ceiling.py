@@ -1,0 +1,42 @@
+"""What this machine can give: processes that each do the same work, and exchange nothing."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from ....runtime.parallel.host.workers import DEFAULT_TIMEOUT, Workers
+from ..stopwatch import Job
+
+
+@cache
+def _prepared(make: Callable[..., Callable[[], object]], *args: Any) -> Callable[[], object]:
+    return make(*args)
+
+
+def _in_worker(make: Callable[..., Callable[[], object]], args: tuple[Any, ...], _: object) -> None:
+    _prepared(make, *args)()
+
+
+def in_every_worker(
+    workers: Workers, laps: int, make: Callable[..., Callable[[], object]], *args: Any
+) -> Job:
+    """A job whose every lap runs what `make(*args)` gave, in all workers at once.
+
+    Its speed against one process, times the number of workers, is the ceiling.
+    """
+
+    def job(callback: Callable[..., None]) -> None:
+        for _ in range(laps):
+            workers.run(partial(_in_worker, make, args), DEFAULT_TIMEOUT)
+            callback()
+
+    return job
+
+
+def in_this_process(laps: int, work: Callable[[], object]) -> Job:
+    def job(callback: Callable[..., None]) -> None:
+        for _ in range(laps):
+            work()
+            callback()
+
+    return job

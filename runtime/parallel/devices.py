@@ -1,0 +1,50 @@
+"""The devices that a loader's `devices` names."""
+
+import re
+
+import comfy.model_management
+import torch
+import torch.distributed as dist
+
+WITHOUT_NCCL = (
+    "This torch has no NCCL, as on Windows, so the GPUs exchange tokens through RAM. That is "
+    "several times slower than NCCL, and pays only on long videos. cfg_parallel exchanges nothing."
+)
+AUTO_WITHOUT_NCCL = (
+    "this torch has no NCCL, as on Windows. Turn on cfg_parallel, which needs none, or list the "
+    "GPUs in devices to share each step through RAM, which pays only on long videos."
+)
+
+
+def has_nccl() -> bool:
+    return bool(dist.is_available() and dist.is_nccl_available())
+
+
+def gpu_count() -> int:
+    on_cuda = comfy.model_management.get_torch_device().type == "cuda"
+    return torch.cuda.device_count() * on_cuda
+
+
+def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, ...], str]:
+    """The devices, or none and the reason for loading plainly. `worthwhile` only bears on auto."""
+    if text.strip().lower() == "auto":
+        if gpus < 2:
+            return (), "there is only one device."
+        return (
+            (tuple(f"cuda:{i}" for i in range(gpus)), "") if worthwhile else ((), AUTO_WITHOUT_NCCL)
+        )
+    names = [name.strip().lower() for name in text.split(",")]
+    for name in names:
+        match = re.fullmatch(r"cpu|cuda:([0-9]+)", name)
+        if match is None:
+            raise ValueError(
+                f"devices holds {name!r}, which is not a device. Write 'auto', or a list such as "
+                "'cuda:0,cuda:1' or 'cpu,cpu'."
+            )
+        if match[1] and int(match[1]) >= gpus:
+            raise ValueError(f"devices holds {name!r}, but ComfyUI sees {gpus} CUDA devices.")
+    if len(names) < 2:
+        raise ValueError(f"devices names only {names[0]!r}. List two or more, or write 'auto'.")
+    if len({torch.device(name).type for name in names}) > 1:
+        raise ValueError(f"devices mixes the CPU and GPUs ({text}). Use one kind.")
+    return tuple(names), ""

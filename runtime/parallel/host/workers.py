@@ -1,0 +1,130 @@
+"""One generation of workers. Any failure ends them all; the next prompt starts anew."""
+
+import threading
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import comfy.model_management
+
+from ..layout import Layout
+from ..transport.executor import Command, Executor, RankEnded, Result
+from ..worker.worker import Worker
+
+DEFAULT_TIMEOUT = 900
+SECONDS_FOR_THE_CAUSE = 0.5  # the first rank to complain may only have lost its peer
+SECONDS_BETWEEN_CHECKS = 0.1
+LEAST_LOADING_SECONDS = (
+    900.0  # a slow disk is no frozen worker, as long as the worker's heart beats
+)
+# An import can hold up the heartbeat, and a worker that starts imports much.
+LEAST_SILENCE, LEAST_SILENCE_AT_START = 5.0, 60.0
+
+
+class WorkerError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Sent:
+    """It stays on watch after an interrupt, when nobody waits for its result any more."""
+
+    rank: int
+    future: Future[Any]
+    allowed: float
+    deadline: float
+
+
+class Workers:
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self.ranks = executor, executor.ranks
+        self._sent: list[Sent] = []  # unanswered or failed
+        self._lock = threading.RLock()  # two lanes ask at once, and a finalizer may come between
+        self._joined: set[Layout] = set()
+        self._least_silence = LEAST_SILENCE_AT_START
+
+    def is_healthy(self, timeout: float) -> bool:
+        return self.executor.is_alive() and not self._failures() and not self._silent(timeout)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(not sent.future.done() for sent in self._sent)
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def submit(
+        self, command: Command[Result], allowed: float, ranks: range | None = None
+    ) -> list[Future[Result]]:
+        """Without waiting. A failure ends whichever command is waited for next."""
+        futures = self.executor.submit(command, ranks or range(len(self.ranks)))
+        deadline = time.monotonic() + allowed
+        with self._lock:
+            self._sent = [
+                *(sent for sent in self._sent if not sent.future.done() or sent.future.exception()),
+                *(Sent(rank, future, allowed, deadline) for rank, future in futures.items()),
+            ]
+        return list(futures.values())
+
+    def run(
+        self,
+        command: Command[Result],
+        timeout: float,
+        ranks: range | None = None,
+        interruptible: bool = True,
+        loads: bool = False,
+    ) -> list[Result]:
+        """Every rank's result. After an interrupt they finish the command, and it is dropped."""
+        futures = self.submit(command, max(timeout, LEAST_LOADING_SECONDS * loads), ranks)
+        while True:
+            pending = wait(futures, SECONDS_BETWEEN_CHECKS).not_done
+            if self._failures() or any(f.done() and f.exception() for f in futures):
+                raise self._stop(self._cause())
+            if not pending:
+                self._least_silence = LEAST_SILENCE
+                return [future.result() for future in futures]
+            if cause := self._silent(timeout):
+                raise self._stop(f"{cause}, the loader's timeout")
+            if interruptible:
+                comfy.model_management.throw_exception_if_processing_interrupted()
+
+    def join(self, layout: Layout, timeout: float) -> None:
+        """Makes the process groups that the layout needs."""
+        if layout.lane_size > 1 and layout not in self._joined:
+            join = partial(Worker.join, meeting=self.executor.meeting, layout=layout)
+            self.run(join, timeout, loads=True)
+            self._joined.add(layout)
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} ({self.ranks[rank]})"
+
+    def _failures(self) -> list[tuple[int, BaseException]]:
+        done = (sent for sent in self._sent if sent.future.done())
+        return [(sent.rank, error) for sent in done if (error := sent.future.exception())]
+
+    def _silent(self, timeout: float) -> str | None:
+        waiting = [sent for sent in self._sent if not sent.future.done()]
+        limit = max(timeout, self._least_silence)
+        late = [sent for sent in waiting if time.monotonic() > sent.deadline]
+        frozen = [sent for sent in waiting if self.executor.silence(sent.rank) > limit]
+        if not (frozen or late):
+            return None
+        names = ", ".join(dict.fromkeys(self._name(sent.rank) for sent in frozen or late))
+        return f"{names} gave no answer within {limit if frozen else late[0].allowed:g} s"
+
+    def _cause(self) -> str:
+        first = self._failures()[0]
+        time.sleep(SECONDS_FOR_THE_CAUSE)
+        for rank, failure in self._failures():
+            if isinstance(failure, RankEnded):
+                return f"{self._name(rank)} ended ({failure})"
+        return f"{self._name(first[0])} failed: {first[1]}"
+
+    def _stop(self, cause: str) -> WorkerError:
+        self.close()  # the others may be stuck in a collective
+        return WorkerError(
+            f"Sequence-Parallel Loader: {cause.rstrip('.')}. "
+            "The workers were stopped, and the next prompt starts new ones."
+        )

@@ -1,0 +1,1 @@
+"""How a worker holds a model's weights."""

@@ -1,0 +1,56 @@
+"""torch's collectives for pieces of unequal size. Each starts, and returns a way to wait for it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+Pending = Callable[[], torch.Tensor]
+
+
+def part(length: int, index: int, count: int) -> slice:
+    """One of `count` runs of nearly equal length."""
+    return slice(length * index // count, length * (index + 1) // count)
+
+
+def length_of(run: slice) -> int:
+    return int(run.stop - run.start)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """gloo lacks some types, such as fp8."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+def all_to_all(
+    group: dist.ProcessGroup, sent: torch.Tensor, sizes: list[int], shapes: Sequence[Sequence[int]]
+) -> Pending:
+    """Each rank gets its `sizes` values of `sent`. The result holds `shapes`, flat and in turn."""
+    counts, width = [math.prod(shape) for shape in shapes], sent.element_size()
+    received = sent.new_empty(sum(counts))
+    splits = ([count * width for count in each] for each in (counts, sizes))
+    work = dist.all_to_all_single(as_bytes(received), as_bytes(sent), *splits, group, True)
+    return lambda: _after(work, received)
+
+
+def all_gather(group: dist.ProcessGroup, own: torch.Tensor, lengths: list[int]) -> Pending:
+    """Every rank's tensor, joined along axis 0, where they have these lengths."""
+    longest = max(lengths)
+    sent = (
+        own
+        if len(own) == longest
+        else torch.cat([own, own[:1].expand(longest - len(own), *own.shape[1:])])
+    )
+    received = own.new_empty(len(lengths), longest, *own.shape[1:])
+    pieces = [as_bytes(piece) for piece in received]
+    work = dist.all_gather(pieces, as_bytes(sent.contiguous()), group, async_op=True)
+    if min(lengths) == longest:
+        return lambda: _after(work, received).flatten(0, 1)
+    return lambda: torch.cat([t[:n] for t, n in zip(_after(work, received), lengths, strict=True)])
+
+
+def _after(work: dist.Work | None, result: torch.Tensor) -> torch.Tensor:
+    assert work is not None
+    work.wait()
+    return result

@@ -1,0 +1,78 @@
+"""Every family in workers against one process, within 1e-4 in fp32. docs/models.md lists these."""
+
+from functools import cache, partial
+
+import pytest
+
+from slipstream.runtime.models.registry import find_family
+from slipstream.runtime.parallel.host.arrangement import Settings
+from slipstream.runtime.parallel.host.proxy import load_in_workers
+from support.models import auto_cache, cache_dit, sample, teacache
+from support.parallel import assert_close
+from support.parallel_jobs import JOBS
+from support.zoo import ZOO, SpecimenFile, specimen_model
+
+every_job = pytest.mark.parametrize("job", JOBS, ids=str)
+VARIANTS = {  # what to add, and the fewest steps in which it skips one
+    "plain": (lambda model: model, 2),
+    "TeaCache": (teacache, 4),
+    "Cache-DiT": (partial(cache_dit, threshold=1.0, warmup=1), 3),
+    "Auto Cache": (auto_cache, 7),
+}
+
+
+def run(model, job, variant):
+    add, steps = VARIANTS[variant]
+    return sample(add(model), steps, cfg=job.cfg if variant == "plain" else 1.0, **job.keywords())
+
+
+@cache
+def in_one_process(index, variant):
+    return run(specimen_model(JOBS[index].model), JOBS[index], variant)
+
+
+def assert_same(job, devices, variants, **settings):
+    model = load_in_workers(
+        SpecimenFile(job.model), tuple(devices.split(",")), Settings(**settings)
+    )
+    for variant in variants:
+        index = [each is job for each in JOBS].index(True)
+        ours, expected = run(model, job, variant), in_one_process(index, variant)
+        assert_close(ours, expected)
+        if variant != "plain":
+            assert ours.reused_steps == expected.reused_steps != []
+            distances = [
+                [call["distance"] or 0 for call in each.calls] for each in (ours, expected)
+            ]
+            assert distances[0] == pytest.approx(distances[1], rel=1e-2)
+
+
+@every_job
+def test_ulysses_on_two_ranks(two, job):
+    assert_same(job, two, VARIANTS, layout="ulysses")
+
+
+@every_job
+def test_ring_on_three_ranks(three, job):
+    assert_same(job, three, VARIANTS, layout="ring")
+
+
+@every_job
+@pytest.mark.parametrize("weights", ["sharded", "tensor_parallel"])
+def test_divided_weights_on_two_ranks(two, job, weights):
+    assert_same(job, two, ["plain", "TeaCache"], weights=weights)
+
+
+@every_job
+@pytest.mark.parametrize(
+    "settings",
+    [{"weights": "sharded", "layout": "hybrid"}, {"weights": "tensor_parallel"}],
+    ids=str,
+)
+def test_divided_weights_on_four_ranks(four, job, settings):
+    assert_same(job, four, ["plain"], **settings)
+
+
+def test_every_model_with_a_plan_has_a_job():
+    planned = {name for name in ZOO if find_family(specimen_model(name).model).shard_plan}
+    assert {job.model for job in JOBS} == planned
