@@ -22,7 +22,7 @@ class Library:
     also_upgrade: tuple[str, ...] = ()  # what it imports, and is the likelier fault
 
     def load(self, node: str) -> ModuleType:
-        self._check(node)
+        self.check(node)
         try:
             return importlib.import_module(self.module)
         except Exception as error:  # libraries that do not fit each other fail in any way
@@ -32,7 +32,7 @@ class Library:
                 f"{self._remedy('--upgrade', *self.also_upgrade)}"
             ) from error
 
-    def _check(self, node: str) -> None:
+    def check(self, node: str) -> None:
         if self.needs_distributed:
             require_distributed(node)
         if not _fits(_installed("torch") or torch.__version__, f">={self.least_torch}"):
@@ -81,3 +81,4 @@ GGUF = Library("gguf", ">=0.17", "gguf")
 GGUF_KERNELS = Library("diffusers", ">=0.36,<0.45", "diffusers.quantizers.gguf.utils")
 CACHETOOLS = Library("cachetools", ">=5.3", "cachetools")
 XXHASH = Library("xxhash", ">=3.4", "xxhash")
+RAY = Library("ray", ">=2.52", "ray")  # the first with token authentication

@@ -6,6 +6,7 @@ from .encode_cache import EncodeCache
 from .learn_profile import LearnProfile
 from .measure_fidelity import MeasureFidelity
 from .other_packs.replacements import register_replacements
+from .parallel_vae_loader import ParallelVAELoader
 from .sequence_parallel_loader import SequenceParallelLoader
 from .server.profiles import register_routes
 from .server.templates import register_titles
@@ -31,4 +32,5 @@ class SlipstreamExtension(ComfyExtension):
             EncodeCache,
             LearnProfile,
             MeasureFidelity,
+            ParallelVAELoader,
         ]

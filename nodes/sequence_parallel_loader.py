@@ -6,7 +6,13 @@ import torch
 from comfy_api.latest import io
 
 from ..cache_backends.libraries import require_distributed
-from ..runtime.parallel.devices import WITHOUT_NCCL, choose_devices, gpu_count, has_nccl
+from ..runtime.parallel.devices import (
+    DEFAULT_TIMEOUT,
+    WITHOUT_NCCL,
+    choose_devices,
+    gpu_count,
+    has_nccl,
+)
 from ..runtime.parallel.layout import LAYOUTS, REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS
 from ..runtime.parallel.weights.files import ModelFile
 from ..runtime.parallel.weights.gguf_files import is_gguf
@@ -24,7 +30,6 @@ WEIGHT_DTYPES: dict[str, dict[str, object]] = {
     "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
     "fp8_e5m2": {"dtype": torch.float8_e5m2},
 }
-DEFAULT_TIMEOUT = 900
 
 
 class SequenceParallelLoader(io.ComfyNode):
@@ -53,7 +58,8 @@ class SequenceParallelLoader(io.ComfyNode):
                     "devices",
                     default="auto",
                     tooltip="'auto' for every GPU, or a list such as 'cuda:0,cuda:1' or "
-                    "'cpu,cpu'. Each entry gets a worker process.",
+                    "'cpu,cpu'. Each entry gets a worker process. 'ray' or 'ray:4' takes the GPUs "
+                    "of the Ray cluster in the server's RAY_ADDRESS.",
                 ),
                 io.Combo.Input(
                     "layout",

@@ -16,6 +16,7 @@ const SHOWS = {
   SlipstreamLearnProfile: "learning",
   SlipstreamMeasureFidelity: "fidelity",
   SlipstreamSequenceParallelLoader: "parallel",
+  SlipstreamParallelVAELoader: "parallel",
   SlipstreamEncodeCache: "encode",
 };
 const CHANGES = {

@@ -68,7 +68,7 @@ def ltx2(width: int = 256, depth: int = 8) -> Any:
         **{"cross_attention_dim": width, "audio_cross_attention_dim": width // 2},
         **{"connector_attention_head_dim": 8, "connector_num_attention_heads": 1},
     }
-    network = LTXAVModel(**config, operations=torch.nn)
+    network: Any = LTXAVModel(**config, operations=torch.nn)
     network.saved_config = config
     for name, parameter in network.named_parameters():
         if "table" in name or "registers" in name:  # ComfyUI leaves these uninitialised

@@ -6,11 +6,15 @@ import comfy.model_management
 import pytest
 import torch
 
+from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.devices import has_nccl
+from slipstream.runtime.parallel.weights.files import ModelFile
 from slipstream.runtime.parallel.worker.attention import partial_attention
 from support import patches
 from support.models import cache_dit, empty_latent, sample, teacache
-from support.parallel import alone, spread
+from support.parallel import FOLDER, alone, spread
+from support.quantised import quantised_file
+from support.vaes import decoded, encoded, spread_vae, whole_vae
 
 DEVICES = os.environ.get("SLIPSTREAM_TEST_DEVICES", "cuda:0,cuda:0")
 pytestmark = pytest.mark.skipif(
@@ -70,3 +74,22 @@ def test_unloading_frees_the_workers_vram(weights):
     before = torch.cuda.mem_get_info()[0]
     comfy.model_management.unload_all_models()
     assert torch.cuda.mem_get_info()[0] > before
+
+
+@pytest.mark.parametrize("kind", ["flux", "wan"])
+def test_the_vae(kind):
+    ours, whole = spread_vae(kind, DEVICES), whole_vae(kind)
+    pictures = decoded(whole, 15, 8)
+    assert (decoded(ours, 15, 8) - pictures).abs().mean() < 0.01  # they compute in bf16
+    latent = encoded(whole, pictures)
+    assert (encoded(ours, pictures) - latent).norm() < 0.05 * latent.norm()
+
+
+@pytest.mark.parametrize("weights", ["replicated", "sharded"])
+@pytest.mark.parametrize("storage", ["Q8_0", "Q4_0", "scaled fp8"])
+@torch.inference_mode()
+def test_quantised_files(storage, weights):
+    name = quantised_file("flux_3_heads", storage).name
+    ours = SequenceParallelLoader.execute(name, "default", DEVICES, weights=weights)[0]
+    one = ModelFile(str(FOLDER / name)).load()
+    assert job(patches.lora(ours)).error(job(patches.lora(one))) < 0.02

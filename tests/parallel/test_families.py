@@ -33,7 +33,9 @@ def in_one_process(index, variant):
 
 def assert_same(job, devices, variants, **settings):
     model = load_in_workers(
-        SpecimenFile(job.model), tuple(devices.split(",")), Settings(**settings)
+        SpecimenFile("specimen", {"name": job.model}),
+        tuple(devices.split(",")),
+        Settings(**settings),
     )
     for variant in variants:
         index = [each is job for each in JOBS].index(True)

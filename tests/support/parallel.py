@@ -24,13 +24,14 @@ KINDS = NETWORKS | {
 }
 _folder = tempfile.TemporaryDirectory()
 atexit.register(_folder.cleanup)
+FOLDER = Path(_folder.name)
 folder_paths.add_model_folder_path("diffusion_models", _folder.name)
 
 
 @cache
 def model_file(kind, seed=0):
     torch.manual_seed(seed)
-    path = Path(_folder.name, f"{kind}_{seed}.safetensors")
+    path = FOLDER / f"{kind}_{seed}.safetensors"
     architectures.save(KINDS[kind](), path)
     return path
 

@@ -37,11 +37,12 @@ def unet_wrapper(model):
 
 def lora(model, strength=1.0):
     keys = model.model.state_dict()
-    name = next(
-        k for k in keys if "blocks.1." in k and k.endswith(("ffn.2.weight", "mlp.2.weight"))
-    )
-    rows, columns = keys[name].shape
+    name = [k for k in keys if "blocks." in k and k.endswith(("ffn.2.weight", "mlp.2.weight"))][:2][
+        -1
+    ]
     prefix = name.removesuffix(".weight")
+    layer = model.model.get_submodule(prefix)
+    rows, columns = layer.out_features, layer.in_features
     weights = {
         f"{prefix}.lora_up.weight": seeded(rows, 4) * 0.3,
         f"{prefix}.lora_down.weight": seeded(4, columns) * 0.3,

@@ -192,7 +192,8 @@ class SpecimenFile(ModelFile):
     """ComfyUI detects most families only at their full width, so workers build these by name."""
 
     def load(self):
-        return randomised(built(ZOO[self.path].config, ZOO[self.path].network))
+        specimen = ZOO[self.options["name"]]
+        return randomised(built(specimen.config, specimen.network))
 
 
 def job_for(name):

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from ....runtime.parallel.host.workers import DEFAULT_TIMEOUT, Workers
+from ....runtime.parallel.devices import DEFAULT_TIMEOUT
+from ....runtime.parallel.host.workers import Workers
 from ..stopwatch import Job
 
 

@@ -9,11 +9,11 @@ import torch
 from ...models.family import Family
 from ...models.shard_plan import ShardPlan
 from ...models.twins import modules_at
+from ..devices import DEFAULT_TIMEOUT
 from ..layout import REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS, Layout, choose_layout
 from ..messages import Memory, ModelDescription
 from ..transport.executor import Rank
 from ..weights.tensor_parallel import QUANTISATIONS
-from .workers import DEFAULT_TIMEOUT
 
 WORKING_BLOCKS = 2  # that a rank holds beside its share
 

@@ -1,11 +1,19 @@
 """The workers for one list of devices, which every model and VAE on those devices shares."""
 
+import threading
 import weakref
+from functools import partial
 from itertools import count
 from typing import ClassVar
 
+from ...reporting.events import prompt_server
+from ..devices import is_on_ray
 from ..transport.local import LocalExecutor
-from .workers import Workers
+from ..transport.on_ray import RayExecutor
+from ..worker.worker import Worker
+from .workers import LEAST_LOADING_SECONDS, Workers
+
+SECONDS_UNTIL_RELEASE = 2.0
 
 
 class Pool:
@@ -14,21 +22,55 @@ class Pool:
     )
 
     def __init__(self, devices: tuple[str, ...]) -> None:
-        self.devices, self.numbers = devices, count()  # of the files that are opened in it
+        self.devices, self._numbers = devices, count()
         self._workers: Workers | None = None
+        self._in_use: set[int] = set()
+        self._lock = threading.RLock()
 
     @classmethod
     def of(cls, devices: tuple[str, ...]) -> "Pool":
         """It ends with the last of its models."""
         return cls._by_devices.setdefault(devices, cls(devices))
 
+    def new_number(self, owner: object) -> int:
+        """For a model or a VAE, which the workers keep open as long as `owner` lives."""
+        number = next(self._numbers)
+        weakref.finalize(owner, self._forget, number).atexit = False
+        return number
+
+    def _forget(self, number: int) -> None:
+        if workers := self.running(LEAST_LOADING_SECONDS):
+            workers.submit(partial(Worker.forget, model=number), LEAST_LOADING_SECONDS)
+        self.release(number)
+
     def running(self, timeout: float) -> Workers | None:
         return self._workers if self._workers and self._workers.is_healthy(timeout) else None
 
-    def started(self, timeout: float) -> Workers:
-        if workers := self.running(timeout):
-            return workers
-        if self._workers:
-            self._workers.close()
-        self._workers = Workers(LocalExecutor(self.devices))
-        return self._workers
+    def started(self, number: int, timeout: float) -> Workers:
+        """They stay until this number is released."""
+        with self._lock:
+            self._in_use.add(number)
+            if workers := self.running(timeout):
+                return workers
+            if self._workers:
+                self._workers.close()
+            executor = RayExecutor if is_on_ray(self.devices) else LocalExecutor
+            self._workers = Workers(executor(self.devices))
+            return self._workers
+
+    def release(self, number: int) -> None:
+        """Others may be waiting for a cluster's devices. Local workers cost nothing to keep."""
+        self._in_use.discard(number)
+        if is_on_ray(self.devices) and not self._in_use:
+            timer = threading.Timer(SECONDS_UNTIL_RELEASE, self._close_if_unused, [number])
+            timer.daemon = True
+            timer.start()
+
+    def _close_if_unused(self, number: int) -> None:
+        """Not during a prompt: ComfyUI unloads one expert just before it loads the next."""
+        server = prompt_server()
+        with self._lock:
+            if server and server.prompt_queue.get_tasks_remaining():
+                self.release(number)
+            elif self._workers and not self._in_use:
+                self._workers.close()

@@ -14,6 +14,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...options import Wrapper
 from ...sampling.plan import with_method
+from ..devices import RAY_CPU, RAY_GPU
 from ..refusal import refuse
 from ..weights.files import ModelFile
 from . import refusals
@@ -90,10 +91,14 @@ class ParallelPatcher(ModelPatcher):
 
 
 def load_in_workers(file: ModelFile, devices: tuple[str, ...], settings: Settings) -> ModelPatcher:
-    settings.check(len(devices))  # before any worker starts
+    if devices != (RAY_GPU,):  # of which only the cluster knows the number
+        settings.check(len(devices))  # before any worker starts
     remote = RemoteModel(Pool.of(devices), file, settings)
     default = comfy.model_management.get_torch_device()
-    device = default if str(default) in devices else torch.device(devices[0])
+    if devices[0] == RAY_GPU or str(default) in devices:
+        device = default  # a worker may share it, so ComfyUI makes room there
+    else:
+        device = torch.device("cpu" if devices[0] == RAY_CPU else devices[0])
     remote.model.device = torch.device("cpu")
     patcher = ParallelPatcher(remote.model, device, remote.model.device)
     patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, split_conds)

@@ -23,11 +23,13 @@ from ..messages import ForwardRequest, Latent, ModelDescription
 from ..refusal import refuse
 from ..transport.executor import Command, Result
 from ..weights.files import ModelFile
+from ..weights.locations import portable_path
 from ..worker.worker import Worker
 from . import refusals, weightless
 from .arrangement import Machines, Settings, arrange, check_ram, common_dtypes
 from .pool import Pool
 from .remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
+from .same_file import check_file
 from .workers import LEAST_LOADING_SECONDS, WorkerError, Workers
 
 
@@ -36,11 +38,10 @@ class RemoteModel:
 
     def __init__(self, pool: Pool, file: ModelFile, settings: Settings) -> None:
         self.path, self.settings, self.loaded_size = file.path, settings, 0
-        self._pool, self._file, self._number = pool, file, next(pool.numbers)
+        self._pool, self._file, self._number = pool, file, pool.new_number(self)
         self._compile: Compile | None = None
         self._unwidened: dict[str, torch.Size] = {}
         self._unanswered = 0  # the lanes of CFG parallel ask at the same time
-        weakref.finalize(self, _forget, pool, self._number, settings.timeout).atexit = False
         self._open()
         model = weightless.build(self.description)
         self.family, self._plan = refusals.sharded_family(model)
@@ -61,10 +62,11 @@ class RemoteModel:
 
     def _open(self) -> None:
         """Has every worker map the file."""
-        self.workers: Workers = self._pool.started(self.settings.timeout)
+        self.workers: Workers = self._pool.started(self._number, self.settings.timeout)
         self._patches: Hashable = None
         self._sent: dict[Hashable, SentConstants] | None = None  # during a run
         self.loaded_size, self._compute_dtype = 0, None
+        check_file(self.workers, self.path, self.settings.timeout)
         found = self._open_file(self._file)
         if dtypes := common_dtypes(found):
             options = self._file.options | {"dtype": dtypes[0]}
@@ -76,6 +78,7 @@ class RemoteModel:
         self.description = found[0]
 
     def _open_file(self, file: ModelFile) -> list[ModelDescription]:
+        file = replace(file, path=portable_path(file.path))
         return self._run(partial(Worker.open, model=self._number, file=file))
 
     def _machines(self) -> Machines:
@@ -102,9 +105,14 @@ class RemoteModel:
 
     def load(self, patcher: ModelPatcher, reserve: float) -> None:
         if not self._is_open:
-            self._open()
-            self._arrange()  # a cluster may have placed them elsewhere
+            try:
+                self._open()
+                self._arrange()  # a cluster may have placed them elsewhere
+            except BaseException:
+                self.workers.close()  # or the next prompt would take the file for open
+                raise
         elif not self.loaded_size:
+            self._pool.started(self._number, self.settings.timeout)
             check_ram(self.arrangement, self.description, self._machines())
         self.end_run()  # one that failed before ComfyUI could clean up after it
         model, arrangement = self._number, self.arrangement
@@ -118,8 +126,8 @@ class RemoteModel:
             self._patches = patcher.patches_uuid
         if arrangement.weights != REPLICATED:
             self.workers.join(arrangement.holders, self.settings.timeout)
-        how = {"how": arrangement.weights, "layout": arrangement.holders, "plan": self._plan}
-        loaded = self._run(partial(Worker.load, model=model, reserve=reserve, **how))[0]
+        load = partial(Worker.load, model=model, how=arrangement.weights, plan=self._plan)
+        loaded = self._run(partial(load, layout=arrangement.holders, reserve=reserve))[0]
         self.size, self.loaded_size = loaded.size, loaded.on_device
         self._widen(loaded.shapes)
 
@@ -138,10 +146,14 @@ class RemoteModel:
             with suppress(WorkerError):
                 unload = partial(Worker.unload, model=self._number, amount=amount)
                 left = self.workers.run(unload, self.settings.timeout, interruptible=False)
-                self.loaded_size = left[0] if all(left) else self.unload()
+                are_alike = all(left) or not any(left)
+                self.loaded_size = left[0] if are_alike else 0
+                if not are_alike:
+                    self.unload()
         if not self.loaded_size:
             self._sent = None
             self._widen({})
+            self._pool.release(self._number)
         return before - self.loaded_size
 
     def end_run(self) -> None:
@@ -174,8 +186,8 @@ class RemoteModel:
         self.workers.join(layout, self.settings.timeout)
         if self._sent is None:
             self._sent = {}
-            run = {"plan": self._plan, "spans": call.spans, "compile_one": self._compile}
-            self._run(partial(Worker.begin_run, model=self._number, **run))
+            begin = partial(Worker.begin_run, model=self._number, plan=self._plan)
+            self._run(partial(begin, spans=call.spans, compile_one=self._compile))
         started, device, further = time.perf_counter(), tree_leaves(x)[0].device, None
         channels = self.model.latent_format.latent_channels
         if isinstance(x, torch.Tensor) and x.shape[1] > channels:
@@ -197,8 +209,3 @@ class RemoteModel:
 
 def _to(device: torch.device, tree: object) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
-
-
-def _forget(pool: Pool, model: int, timeout: float) -> None:
-    if workers := pool.running(timeout):
-        workers.submit(partial(Worker.forget, model=model), LEAST_LOADING_SECONDS)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from comfy.model_base import BaseModel
 from torch.nn import Module, Parameter
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ...models.family import Family
@@ -23,31 +24,46 @@ class AbsentWeight(torch.Tensor):
 
     @staticmethod
     def __new__(cls, key: str, shape: torch.Size, dtype: torch.dtype) -> "AbsentWeight":
-        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="meta")
+        weight = torch.Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=torch.device("meta")
+        )
         weight.key = key
         return weight
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: object, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         weight = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
         if func is torch.ops.aten.detach.default:  # as `state_dict` does
-            return cls(weight.key, weight.shape, weight.dtype)
+            with torch.inference_mode(False):  # as the weight was made
+                return cls(weight.key, weight.shape, weight.dtype)
         refuse(
             f"a node that reads the weight {weight.key}, which only the workers have",
             "Remove that node",
         )
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"AbsentWeight({self.key})"
+
+
+class _WithoutRandomValues(TorchFunctionMode):
+    """torch draws a new layer's weights, which it cannot do in fp8."""
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
 
 
 def build(description: ModelDescription) -> BaseModel:
     config = description.config_class(description.config_fields["unet_config"])
     vars(config).update(description.config_fields)
     config.custom_operations = torch.nn  # ComfyUI's own may make no weight until one is loaded
-    model = config.get_model({}, "", device=torch.device("meta"))
+    with _WithoutRandomValues():
+        model = config.get_model({}, "", device=torch.device("meta"))
     for key, weight in list(model.named_parameters()):
         set_shape(model, key, weight.shape)
     return model

@@ -2,8 +2,9 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,9 @@ from ..layout import Layout
 from ..transport.executor import Command, Executor, RankEnded, Result
 from ..worker.worker import Worker
 
-DEFAULT_TIMEOUT = 900
 SECONDS_FOR_THE_CAUSE = 0.5  # the first rank to complain may only have lost its peer
 SECONDS_BETWEEN_CHECKS = 0.1
-LEAST_LOADING_SECONDS = (
-    900.0  # a slow disk is no frozen worker, as long as the worker's heart beats
-)
+LEAST_LOADING_SECONDS = 900.0  # a slow disk is no frozen worker, while its heartbeat goes on
 # An import can hold up the heartbeat, and a worker that starts imports much.
 LEAST_SILENCE, LEAST_SILENCE_AT_START = 5.0, 60.0
 
@@ -39,7 +37,7 @@ class Sent:
 
 class Workers:
     def __init__(self, executor: Executor) -> None:
-        self.executor, self.ranks = executor, executor.ranks
+        self.executor, self.ranks, self._meeting = executor, executor.ranks, executor.meeting
         self._sent: list[Sent] = []  # unanswered or failed
         self._lock = threading.RLock()  # two lanes ask at once, and a finalizer may come between
         self._joined: set[Layout] = set()
@@ -56,10 +54,21 @@ class Workers:
         self.executor.close()
 
     def submit(
-        self, command: Command[Result], allowed: float, ranks: range | None = None
+        self,
+        command: Command[Result] | list[Command[Result]],
+        allowed: float,
+        ranks: Sequence[int] | None = None,
     ) -> list[Future[Result]]:
-        """Without waiting. A failure ends whichever command is waited for next."""
-        futures = self.executor.submit(command, ranks or range(len(self.ranks)))
+        """Without waiting. A failure ends whichever command is waited for next.
+
+        A list has a command for each rank, from the first on.
+        """
+        futures: dict[int, Future[Result]] = {}
+        if isinstance(command, list):
+            for rank, own in enumerate(command):
+                futures |= self.executor.submit(own, [rank])
+        else:
+            futures = self.executor.submit(command, ranks or range(len(self.ranks)))
         deadline = time.monotonic() + allowed
         with self._lock:
             self._sent = [
@@ -70,9 +79,9 @@ class Workers:
 
     def run(
         self,
-        command: Command[Result],
+        command: Command[Result] | list[Command[Result]],
         timeout: float,
-        ranks: range | None = None,
+        ranks: Sequence[int] | None = None,
         interruptible: bool = True,
         loads: bool = False,
     ) -> list[Result]:
@@ -93,7 +102,10 @@ class Workers:
     def join(self, layout: Layout, timeout: float) -> None:
         """Makes the process groups that the layout needs."""
         if layout.lane_size > 1 and layout not in self._joined:
-            join = partial(Worker.join, meeting=self.executor.meeting, layout=layout)
+            if not (self._meeting.file or self._meeting.port):
+                listen = partial(Worker.listen, meeting=self._meeting)
+                self._meeting = replace(self._meeting, port=self.run(listen, timeout, [0])[0])
+            join = partial(Worker.join, meeting=self._meeting, layout=layout)
             self.run(join, timeout, loads=True)
             self._joined.add(layout)
 

@@ -14,15 +14,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-import comfy.cli_args
-
 from ... import launch
+from ..weights.locations import COMFYUI_FOLDER
 from . import link, start_worker
 from .executor import RankEnded, RankFailed
 from .pickling import decode
 
 PACK_NAME = launch.__name__.removesuffix(".runtime.launch")
-PACK_FOLDER, COMFYUI_FOLDER = (Path(str(m.__file__)).parents[1] for m in (launch, comfy.cli_args))
+PACK_FOLDER = Path(launch.__file__).parents[1]
 
 
 class ChildProcess:
@@ -76,10 +75,14 @@ class Channel:
     """Served by a daemon thread: ThreadPoolExecutor would wait at exit for a frozen worker."""
 
     def __init__(
-        self, connect: Callable[[], Connection], greeting: bytes, how_it_ended: Callable[[], str]
+        self,
+        connect: Callable[[], Connection],
+        greeting: bytes,
+        how_it_ended: Callable[[], str],
+        read: Callable[[bytes], Any] = decode,
     ) -> None:
         self._requests: SimpleQueue[tuple[bytes, Future[Any]] | None] = SimpleQueue()
-        self._how_it_ended = how_it_ended
+        self._how_it_ended, self._read = how_it_ended, read
         self._heard: float | None = time.monotonic()  # None while it has nothing to do
         threading.Thread(target=self._serve, args=(connect, greeting), daemon=True).start()
 
@@ -121,7 +124,7 @@ class Channel:
         finally:
             self._heard = None
         try:
-            result, error = decode(reply)
+            result, error = self._read(reply)
         except Exception as failure:  # unpickling may raise anything
             raise RankFailed(f"its answer is unreadable ({failure!r})") from None
         if error is not None:

@@ -37,6 +37,17 @@ class ModelFile:
             return in_ram.load()
 
 
+@dataclass(frozen=True)
+class VaeFile:
+    path: str
+
+    def load(self) -> comfy.sd.VAE:
+        weights, metadata = comfy.utils.load_torch_file(self.path, return_metadata=True)
+        vae = comfy.sd.VAE(weights, metadata=metadata)
+        vae.throw_exception_if_invalid()
+        return vae
+
+
 class _AssignInsteadOfCopying(TorchFunctionMode):
     """ComfyUI's loader copies the file into parameters, except under the server's dynamic VRAM."""
 

@@ -34,11 +34,12 @@ class DividedWeights(ReplicatedWeights):
         super().__init__(patcher)
 
     def _divide(self, module: Module, pair: LayerPair) -> None:
-        first, second, norms = (
+        layers: list[dict[str, Any]] = [
             {name: layer for name in names for layer in modules_at(module, name)}
             for names in (pair.first, pair.second, pair.norms)
-        )
-        inner: Any = next(iter(second.values())).in_features
+        ]
+        first, second, norms = layers
+        inner = next(iter(second.values())).in_features
         steps = (
             inner // MLP_STEP
             if inner % MLP_STEP == 0 and inner >= MLP_STEP * self._group.size()

@@ -1,9 +1,11 @@
 """The ranks' process groups: NCCL between GPUs where torch has it, and otherwise gloo."""
 
+import socket
 from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -32,7 +34,8 @@ class Meeting:
     """Where the ranks find each other."""
 
     addresses: tuple[str, ...]  # on which each rank listens
-    file: str  # on one machine, so that nothing else listens
+    file: str = ""  # on one machine, so that nothing else listens
+    port: int = 0  # otherwise the first rank's, once it listens
 
 
 class World:
@@ -42,6 +45,16 @@ class World:
         self._rank, self._device = rank, device
         self._groups: dict[Hashable, Group] = {}
         self._layouts: dict[Layout, Groups] = {}
+        self._store: dist.Store | None = None
+
+    def listen(self, meeting: Meeting) -> int:
+        """Returns the port. The socket is ours, since torch's would listen on every address."""
+        server = socket.create_server((meeting.addresses[0], 0))
+        host, port = server.getsockname()
+        self._store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        return int(port)
 
     def join(self, meeting: Meeting, layout: Layout) -> None:
         """Every rank must call this, and `second_lane_group`, in the same order."""
@@ -70,10 +83,14 @@ class World:
     def _meet(self, meeting: Meeting) -> None:
         count, gloo = len(meeting.addresses), partial(_gloo_on, meeting.addresses[self._rank])
         dist.Backend.register_backend(BOUND_GLOO, gloo, devices=["cpu", "cuda"])
+        if meeting.file:
+            self._store = dist.FileStore(meeting.file, count)
+        elif self._store is None:
+            self._store = dist.TCPStore(meeting.addresses[0], meeting.port)
         with_nccl = self._device.type == "cuda" and has_nccl()
         dist.init_process_group(
             f"cpu:{BOUND_GLOO},cuda:nccl" if with_nccl else BOUND_GLOO,
-            store=dist.FileStore(meeting.file, count),
+            store=self._store,
             rank=self._rank,
             world_size=count,
             timeout=COLLECTIVE_TIMEOUT,
@@ -84,13 +101,14 @@ class World:
         ranks = rows.tolist()
         key = (name, *map(tuple, ranks))
         if key not in self._groups and rows.shape[1] > 1:
-            self._groups[key], _ = dist.new_subgroups_by_enumeration(ranks, COLLECTIVE_TIMEOUT)
+            own, _ = dist.new_subgroups_by_enumeration(ranks, COLLECTIVE_TIMEOUT)
+            self._groups[key] = cast(Group, own)
         return self._groups.get(key)
 
 
-def _gloo_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+def _gloo_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """torch's own gloo listens on the machine's public address, and Windows cannot name another."""
-    gloo = dist.ProcessGroupGloo
+    gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
     return gloo(store, rank, size, options)

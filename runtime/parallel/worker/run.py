@@ -1,9 +1,10 @@
 """One sampling run in a worker."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
+from comfy.model_base import BaseModel
 from torch.utils._pytree import tree_map_only
 
 from ...blocks.compiling import Compile, with_higher_graph_limit
@@ -36,9 +37,8 @@ class WorkerRun:
         self._device, self._is_compiled = weights.patcher.load_device, compile_one is not None
         self._family, self._clock = require_family(model, "A worker"), clock_for(self._device)
         self._sharded = ShardedNetwork(self._family, plan, compile_one)
-        self._runner = LocalBlockRunner(
-            twin(model, {"diffusion_model": self._sharded.network}), spans, {}
-        )
+        sharded = cast(BaseModel, twin(model, {"diffusion_model": self._sharded.network}))
+        self._runner = LocalBlockRunner(sharded, spans, {})
         self._constants: dict[tuple[Layout, Constant], torch.Tensor] = {}
         if spans:  # imports its library now, outside a model call's timeout
             spans.check(self._family)

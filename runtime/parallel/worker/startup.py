@@ -35,6 +35,6 @@ class Startup:
 
         from .worker import Worker
 
-        comfy.model_management.MAX_PINNED_MEMORY /= self.workers_on_machine
+        comfy.model_management.MAX_PINNED_MEMORY //= self.workers_on_machine
         gc.freeze()  # a collection would otherwise scan all of torch, at each unloading
         return Worker(self.rank, device)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import comfy.model_management
 import torch
+from comfy.sd import VAE
 from torch.utils._pytree import tree_map_only
 
 from ...blocks.compiling import Compile
@@ -13,13 +14,15 @@ from ...options import Options
 from ..constants import compact
 from ..layout import SHARDED, TENSOR_PARALLEL, Layout
 from ..messages import ForwardAnswer, ForwardRequest, Loaded, Memory, ModelDescription
-from ..weights.files import ModelFile
+from ..weights.files import ModelFile, VaeFile
+from ..weights.locations import file_identity, local_path
 from ..weights.replicated import ReplicatedWeights
 from ..weights.sharded import ShardedWeights
 from ..weights.tensor_parallel import DividedWeights
 from .groups import Groups, Meeting, World
 from .open_model import OpenModel, memory
 from .run import WorkerRun
+from .vae_rows import Rows
 
 
 class Worker:
@@ -30,6 +33,10 @@ class Worker:
         self._world = World(rank, device)
         self._models: dict[int, OpenModel] = {}
         self._runs: dict[int, WorkerRun] = {}
+        self._vaes: dict[int, VAE] = {}
+
+    def listen(self, meeting: Meeting) -> int:
+        return self._world.listen(meeting)
 
     def join(self, meeting: Meeting, layout: Layout) -> None:
         self._world.join(meeting, layout)
@@ -37,13 +44,17 @@ class Worker:
     def memory(self) -> Memory:
         return memory(self.device)
 
+    def file_identity(self, path: str) -> tuple[str, str | None]:
+        return local_path(path), file_identity(local_path(path))
+
     def open(self, model: int, file: ModelFile) -> ModelDescription:
-        self._models[model] = OpenModel(file)
+        self._models[model] = OpenModel(replace(file, path=local_path(file.path)))
         return self._models[model].description(self.device)
 
     def forget(self, model: int) -> None:
         self.unload(model)
         self._models.pop(model, None)
+        self._vaes.pop(model, None)
 
     def patch(self, model: int, patches: Options, compute_dtype: torch.dtype | None) -> None:
         self.unload(model)
@@ -102,3 +113,23 @@ class Worker:
         layout = request.layout
         groups = self._world.groups(layout) if layout.lane_size > 1 else Groups(layout)
         return self._runs[model].forward(groups, request)
+
+    def open_vae(self, vae: int, file: VaeFile) -> None:
+        self._vaes[vae] = VaeFile(local_path(file.path)).load()
+
+    def run_vae(
+        self, vae: int, method: str, layout: Layout, rows: int, own: torch.Tensor
+    ) -> torch.Tensor:
+        """Of this rank's part of `rows` latent rows."""
+        loaded = self._vaes[vae]
+        network, own = loaded.first_stage_model, own.to(self.device, loaded.vae_dtype)
+        if layout.lane_size > 1:
+            lane = self._world.groups(layout).lane
+            assert lane is not None
+            network = Rows(lane, rows).twin_of(network)
+        estimate = getattr(loaded, f"memory_used_{method}")(own.shape, own.dtype)
+        comfy.model_management.load_models_gpu([loaded.patcher], estimate, force_full_load=True)
+        try:
+            return compact(getattr(network, method)(own))
+        finally:
+            comfy.model_management.soft_empty_cache()

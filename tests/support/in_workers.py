@@ -1,0 +1,43 @@
+"""Commands that look into a worker. It imports this module, so they may be pickled."""
+
+import torch
+import torch.distributed as dist
+
+
+def _loaded(worker):
+    return [model.weights for model in worker._models.values() if model.weights]
+
+
+def models_with_weights(worker):
+    return len(_loaded(worker))
+
+
+def _last_loaded(worker):
+    return _loaded(worker)[-1]
+
+
+def watch_gathers(worker):
+    weights = _last_loaded(worker)
+    gather, weights.seen = weights._gather, []
+    blocks = [weights._units[id(block)] for block in weights.patcher.model.diffusion_model.blocks]
+
+    def watched(unit):
+        if unit in blocks:
+            weights.seen.append(weights._in_use is not None)
+        return gather(unit)
+
+    weights._gather = watched
+
+
+def blocks_gathered(worker):
+    """How many, and how many of them while another was in use."""
+    seen = _last_loaded(worker).seen
+    return len(seen), sum(seen)
+
+
+def has_process_group(worker):
+    return dist.is_initialized()
+
+
+def graphs_compiled(worker):
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
