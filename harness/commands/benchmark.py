@@ -1,6 +1,7 @@
 """Measure speed-ups and overheads, or fidelity, or run a soak test."""
 
 import argparse
+from importlib import import_module
 from pathlib import Path
 
 from ..host import find_host
@@ -19,7 +20,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="measure the caches on a model of this size instead, through a server on a GPU",
     )
     instead("--transfer", action="store_true", help="measure a profile on other jobs instead")
+    instead(
+        "--usage",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="count instead how much of the official templates' use the workers serve",
+    )
     instead("--soak", action="store_true", help="queue 200 mixed prompts on one server instead")
+    add(
+        "--part",
+        choices=("sequence", "sharded", "memory", "vae", "traffic"),
+        default="sequence",
+        help="with --devices: what to measure (default: %(default)s)",
+    )
     add("--tokens", type=count, action="append", help="with --devices: only this length")
     add(
         "--comfy-arg",
@@ -64,6 +78,10 @@ def execute(flags: argparse.Namespace) -> int:
         host = find_host(flags.comfyui)
         full_size.run_benchmark(host, flags.full_size, flags.rounds, flags.comfy_arg)
         return 0
+    if flags.usage is not None:
+        from ..benchmarks import usage
+
+        return int(not usage.run_benchmark(Path(flags.usage) if flags.usage else None))
     if flags.transfer:
         from ..benchmarks.fidelity import transfer
 
@@ -77,12 +95,10 @@ def execute(flags: argparse.Namespace) -> int:
             not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed, flags.learn)
         )
     from ..benchmarks import caches, encode
-    from ..benchmarks.parallel import sequence
 
     if flags.encode:
         return int(not encode.run_benchmark(flags.rounds, flags.pixels))
     if flags.devices:
-        return int(
-            not sequence.run_benchmark(flags.rounds, flags.width, flags.devices, flags.tokens)
-        )
+        part = import_module(f"..benchmarks.parallel.{flags.part}", __package__)
+        return int(not part.run_benchmark(flags.rounds, flags.width, flags.devices, flags.tokens))
     return int(not caches.run_benchmark(flags.rounds, flags.width, flags.pixels))

@@ -25,5 +25,5 @@ def execute(flags: argparse.Namespace) -> int:
         )
     link_folder(PACK_ROOT, link)
     print(f"Linked {link} to {PACK_ROOT}. Restart ComfyUI to load the nodes.")
-    print("The Python that runs ComfyUI needs cache-dit, diffusers, cachetools and xxhash.")
+    print("The Python that runs ComfyUI needs cache-dit, cachetools, gguf and xxhash.")
     return 0

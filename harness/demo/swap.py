@@ -1,4 +1,4 @@
-"""Makes a FLUX, Qwen-Image or Wan workflow run on the demo models: swaps loaders and sizes."""
+"""Makes a FLUX, Qwen-Image, Z-Image or Wan workflow run on the demo models."""
 
 import copy
 from dataclasses import replace
@@ -22,7 +22,8 @@ SIZES = {
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
     "cifar10": {"width": 32, "height": 32, "batch_size": 6},
 }
-STANDS_IN = {"flux": "flux", "qwen": "flux", "wan": "wan"}  # by a word in the file's name
+# By a word in the file's name.
+STANDS_IN = {"flux": "flux", "qwen": "flux", "z_image": "flux", "wan": "wan"}
 # They would replace the real weights' noise schedule with one that it was not trained on.
 SHIFT_NODES = ("ModelSamplingFlux", "ModelSamplingSD3", "ModelSamplingAuraFlow")
 SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo", "WanImageToVideo")
@@ -52,7 +53,7 @@ def on_demo_models(prompt: Prompt, pretrained: str | None = None) -> Prompt:
             node["inputs"].update(unet_name=f"demo_{family}.safetensors", weight_dtype="default")
         elif kind in ("CLIPLoader", "DualCLIPLoader"):
             node.update(class_type="DemoCLIPLoader", inputs={})
-        elif kind == "VAELoader":
+        elif kind in ("VAELoader", "SlipstreamParallelVAELoader"):
             node.update(class_type="DemoVAELoader", inputs={"family": family})
         elif kind == "CLIPVisionLoader":
             node.update(class_type="DemoCLIPVisionLoader", inputs={})
@@ -78,6 +79,6 @@ def _family(prompt: Prompt) -> str:
     if len(families) != 1:
         raise HarnessError(
             "The demo models stand in for a Load Diffusion Model node whose file is named "
-            "'flux', 'qwen' or 'wan', and this workflow has none, or several kinds."
+            "'flux', 'qwen', 'z_image' or 'wan', and this workflow has none, or several kinds."
         )
     return families[0]

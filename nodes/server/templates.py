@@ -33,6 +33,10 @@ FILES = {  # by title
     "Qwen-Image-Edit with the encode cache": "qwen_edit_encode_cache",
     "FLUX on several GPUs": "flux_sequence_parallel",
     "Wan on several GPUs": "wan_sequence_parallel",
+    "MiniMax H3 on several GPUs": "h3_sequence_parallel",
+    "LTX-2 on several GPUs": "ltx2_sequence_parallel",
+    "Qwen-Image on several GPUs": "qwen_image_sequence_parallel",
+    "Z-Image on several GPUs": "z_image_sequence_parallel",
 }
 
 

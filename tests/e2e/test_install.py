@@ -96,7 +96,7 @@ def test_no_way_of_installing_harms_an_old_environment(pytestconfig, tmp_path):
     assert found["line by line"]["Per-Image Encode Cache"] == "works"
     assert "transformers==4.57.3" in found["line by line"]["Apply Cache-DiT"]
     assert found["README"]["Apply Cache-DiT"] == "works"
-    assert "this ComfyUI has 0.36.0" in found["README"]["Sequence-Parallel Loader"]
+    assert found["nothing"]["Sequence-Parallel Loader"] == "works"
     assert set(found["messages"].values()) == {"works"}
 
 

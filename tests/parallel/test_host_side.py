@@ -1,24 +1,32 @@
 """Memory management, traffic, refusals and messages."""
 
 import gc
+import threading
+import time
 from functools import partial
 
 import comfy.hooks
 import comfy.model_management
+import folder_paths
 import psutil
 import pytest
 import torch
-from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 from comfy_extras.nodes_torch_compile import TorchCompileModel
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
+from slipstream.harness.benchmarks.parallel.subjects import latent_of
 from slipstream.harness.benchmarks.sampling import random_text
-from slipstream.harness.demo import architectures
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+from slipstream.runtime.parallel.host.arrangement import Settings
+from slipstream.runtime.parallel.host.proxy import load_in_workers
+from slipstream.runtime.parallel.host.workers import LEAST_LOADING_SECONDS
 from slipstream.runtime.parallel.transport.child import Channel
 from slipstream.runtime.parallel.worker.worker import Worker
-from support import parallel, patches
+from support import in_workers, patches
 from support.models import cache_dit, empty_latent, sample
 from support.parallel import alone, assert_close, model_file, spread, workers_of
+from support.zoo import SpecimenFile
 
 
 def test_auto_on_one_device_loads_plainly_and_says_so():
@@ -77,13 +85,13 @@ def test_what_does_not_change_is_sent_once(two, monkeypatch):
     assert sum(size > latent_bytes for size in sizes) == 12
 
 
-def test_the_report_has_the_communication_and_warns_when_it_dominates(two):
+def test_the_report_has_the_communication_and_warns_of_a_short_sequence(two):
     run = sample(spread("wan", layout="ulysses"), latent=torch.zeros(1, 16, 1, 4, 4)).run
     assert all(0 < step["communication_share"] <= 1 for step in run["steps"])
     assert all(peak > 0 for peak in run["parallel"]["peak_memory_bytes"])
     share, message = run["parallel"]["communication_share"], run["parallel"]["message"]
     assert f"spent {share:.0%} of the time communicating" in message
-    assert ("Warning" in message) == (share > 0.5)
+    assert "Warning: the sequence is too short to gain: each device has 2 tokens" in message
 
 
 def object_patch(model):
@@ -110,12 +118,15 @@ def between_blocks(model):
     ("patch", "name"),
     [
         (patches.block_patch, "block patch block_patch.<locals>.scaled"),
-        (lambda m: SkipLayerGuidanceDiT.execute(m, 2.0, 0.0, 1.0, "1")[0], "SkipLayerGuidanceDiT"),
         (between_blocks, "'double_block' patch"),
         (patches.attention_override, "optimized_attention_override"),
         (object_patch, "diffusion_model.blocks.0.norm1"),
         (weight_patch_with_code, "weight patch that holds code"),
-        (lambda model: TorchCompileModel.execute(model, "inductor")[0], "TorchCompileModel"),
+        (lambda model: TorchCompileModel.execute(model, "cudagraphs")[0], "CUDA graphs"),
+        (
+            lambda model: model.model.diffusion_model.head.modulation.sum(),
+            "the weight diffusion_model.head.modulation",
+        ),
         (lambda model: cache_dit(model, calibrator="dmd"), "dmd"),
         (lambda model: model.get_key_patches(), "merging"),
     ],
@@ -142,20 +153,56 @@ def test_a_wrapper_in_the_host_still_works(two):
     )
 
 
-def test_an_unsupported_model_is_named(two, monkeypatch):
-    def camera():
-        network = architectures.wan(depth=1, in_dim=32, model_type="i2v")
-        network.control_adapter = torch.nn.ModuleDict({"conv": torch.nn.Conv2d(1536, 128, 2)})
-        return network
+def test_an_unsupported_model_is_named(two):
+    with pytest.raises(ValueError, match=r"does not support this model \(SD3\). It supports FLUX"):
+        load_in_workers(
+            SpecimenFile("specimen", {"name": "SD3, SD3.5"}), ("cpu", "cpu"), Settings()
+        )
 
-    monkeypatch.setitem(parallel.KINDS, "camera", camera)
-    with pytest.raises(ValueError, match=r"does not support this model \(WAN21_Camera\)"):
-        spread("camera")
+
+def test_an_all_in_one_checkpoint(two, tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        folder_paths.folder_names_and_paths, "checkpoints", ([str(tmp_path)], {".safetensors"})
+    )
+    weights = {f"model.diffusion_model.{k}": v for k, v in load_file(model_file("ltx2")).items()}
+    weights["vae.decoder.conv_in.weight"] = torch.zeros(4, 4)
+    save_file(
+        weights, tmp_path / "whole.safetensors", safe_open(model_file("ltx2"), "pt").metadata()
+    )
+    assert "whole.safetensors" in SequenceParallelLoader.define_schema().inputs[0].options
+    ours = SequenceParallelLoader.execute("whole.safetensors", devices=two)[0]
+    latent = latent_of("LTX-2", 48)
+    assert_close(sample(ours, 2, latent), sample(alone("ltx2"), 2, latent))
+
+
+def test_cfg_parallel_on_two_devices_needs_no_process_group(two):
+    model = spread("wan", cfg_parallel=True)
+    model.model.remote.workers.close()  # earlier tests have made groups in these
+    assert_close(sample(model, 2, cfg=2.0), sample(alone("wan"), 2, cfg=2.0))
+    assert model.model.remote.workers.run(in_workers.has_process_group, 60) == [False, False]
+
+
+def test_a_worker_that_froze_before_a_cancel_is_replaced_within_the_timeout(two):
+    model = spread("wan", timeout=2)
+    expected, frozen = sample(model, 2), model.model.remote.workers.executor._processes[1]
+
+    def freeze_and_cancel(*_):
+        psutil.Process(frozen._process.pid).suspend()
+        threading.Timer(0.5, comfy.model_management.interrupt_current_processing).start()
+
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(model, 2, callback=freeze_and_cancel)
+    started = time.monotonic()
+    with pytest.raises(RuntimeError, match=r"rank 1 \(cpu\) gave no answer within [25] s"):
+        sample(model, 2)
+    assert time.monotonic() - started < LEAST_LOADING_SECONDS / 10
+    assert not frozen.is_alive()
+    assert sample(model, 2).equals(expected)
 
 
 def test_a_command_that_failed_unwatched_fails_the_next_one(two):
     model = spread("wan")
-    workers = model.model.remote._workers
-    workers.submit(partial(Worker.patch, model=-1, patches={}, compute_dtype=None))
+    workers = model.model.remote.workers
+    workers.submit(partial(Worker.patch, model=-1, patches={}, compute_dtype=None), 60)
     with pytest.raises(RuntimeError, match="failed: KeyError"):
         workers.run(partial(Worker.end_run, model=-1), 60)

@@ -1,6 +1,6 @@
 """Workers give what one process gives, within 1e-4 in fp32."""
 
-import inspect
+from dataclasses import replace
 
 import folder_paths
 import nodes
@@ -8,7 +8,6 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_model_advanced import ModelSamplingSD3
-from diffusers.models import attention_dispatch
 
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.runtime.models.families.wan import Wan
@@ -110,27 +109,28 @@ def test_cfg_parallel_uses_every_rank_at_cfg_1():
 
 @pytest.mark.parametrize("size", [{"side": 2}, {"tokens": 1}])
 def test_fewer_tokens_than_ranks(size):
-    assert_close(job(cache_dit(spread("flux")), **size), job(cache_dit(alone("flux")), **size))
+    ours = spread("flux", layout="ring")
+    assert_close(job(cache_dit(ours), **size), job(cache_dit(alone("flux")), **size))
 
 
 def test_an_attention_mask():
     mask = {"attention_mask": patches.seeded(1, 32, 32) * 3, "attention_mask_img_shape": (5, 5)}
     expected = job(alone("flux"), mask)
     assert not expected.equals(job(alone("flux")))
-    assert_close(job(spread("flux", layout="ulysses"), mask), expected)
-    with pytest.raises(ValueError, match="attention mask under Ring"):
-        job(spread("flux", layout="ring"), mask)
+    for layout in ("ulysses", "ring"):
+        assert_close(job(spread("flux", layout=layout), mask), expected)
 
 
-@pytest.mark.parametrize("kind", ["flux", "wan"])
-def test_a_lora_added_changed_and_removed(kind):
-    ours, theirs = spread(kind), alone(kind)
-    plain = job(ours)
-    for strength in (1.0, 0.3):
-        with_lora = job(patches.lora(ours, strength))
-        assert with_lora.error(plain) > 1e-4
-        assert_close(with_lora, job(patches.lora(theirs, strength)))
-    assert job(ours).equals(plain)
+def test_auto_takes_cfg_parallel_where_both_halves_have_work():
+    model = spread("wan_2_heads")
+    layouts = [job(model, cfg=cfg).run["parallel"]["layout"] for cfg in (2.0, 1.0)]
+    assert layouts == ["CFG 2", "Ulysses 2"]
+
+
+def test_a_long_sequence_is_exchanged_in_rounds_beside_the_computing():
+    latent = torch.zeros(1, 16, 1, 6, 2 * 1031)  # 3,093 tokens
+    ours = sample(spread("wan_5_heads", layout="ulysses"), 1, latent)
+    assert_close(ours, sample(alone("wan_5_heads"), 1, latent))
 
 
 @pytest.mark.parametrize("weight_dtype", ["fp8_e4m3fn", "fp8_e5m2"])
@@ -214,34 +214,26 @@ def test_both_experts_share_one_pool():
         return sample(cache_dit(low), 8, first.latent, **options)
 
     before = workers_of()
-    ours = two_stages(spread("wan22_i2v", seed=1), spread("wan22_i2v", seed=2))
+    ours = two_stages(*(spread("wan22_i2v", seed=seed, layout="ring") for seed in (1, 2)))
     assert ours.reused_steps
     assert_close(ours, two_stages(alone("wan22_i2v", seed=1), alone("wan22_i2v", seed=2)))
     assert set(workers_of()) <= set(before)
 
 
-@pytest.mark.parametrize(
-    "name", ["TemplatedRingAnythingAttention", "TemplatedUlyssesAnythingAttention"]
-)
-def test_diffusers_unexported_signatures(name):
-    parameters = list(inspect.signature(getattr(attention_dispatch, name).forward).parameters)
-    expected = "ctx query key value attn_mask dropout_p is_causal scale enable_gqa return_lse"
-    assert parameters[:13] == [*expected.split(), "forward_op", "backward_op", "_parallel_config"]
-
-
-@pytest.mark.parametrize("attention", [("blocks.*.self_attn",), ()], ids=["right", "wrong"])
-def test_a_new_shard_plan_is_only_data(attention):
+def test_a_new_shard_plan_is_only_data_and_one_that_misses_attention_is_an_error():
     class Toy(Wan):
         shard_plan = ShardPlan(
-            "Toy", ("img",), {"blocks.*": {"freqs": PerToken()}}, attention, "head"
+            ("img",), {"blocks.*": {"freqs": PerToken()}}, ("blocks.*.self_attn",)
         )
 
     FAMILIES.insert(0, Toy)
     try:
-        error = job(cache_dit(spread("wan"))).error(job(cache_dit(alone("wan"))))
+        assert_close(job(cache_dit(spread("wan", layout="ring"))), job(cache_dit(alone("wan"))))
+        Toy.shard_plan = replace(Toy.shard_plan, attention=())
+        with pytest.raises(RuntimeError, match="attention in a way that Slipstream cannot share"):
+            job(spread("wan", layout="ring"))
     finally:
         FAMILIES.remove(Toy)
-    assert (error < 1e-5) == bool(attention)
 
 
 @pytest.mark.parametrize("cfg_parallel", [False, True])

@@ -35,6 +35,17 @@ def blocks_gathered(worker):
     return len(seen), sum(seen)
 
 
+def count_split_attention(worker):
+    from comfy.ldm.modules.attention import REGISTERED_ATTENTION_FUNCTIONS as backends
+
+    split, worker.calls = backends["split"], []
+    backends["split"] = lambda *args, **kwargs: worker.calls.append(1) or split(*args, **kwargs)
+
+
+def split_attention_calls(worker):
+    return len(worker.calls)
+
+
 def has_process_group(worker):
     return dist.is_initialized()
 

@@ -20,6 +20,8 @@ from .models import NETWORKS
 KINDS = NETWORKS | {
     "flux_3_heads": lambda: architectures.flux(384, 1, 2),
     "wan_3_heads": lambda: architectures.wan(384, 2),
+    "wan_5_heads": lambda: architectures.wan(640, 1, ffn_dim=128),
+    "ltx2": lambda: architectures.ltx2(256, 2),
     "wan_2_heads": lambda: architectures.wan(256, 3),
 }
 _folder = tempfile.TemporaryDirectory()

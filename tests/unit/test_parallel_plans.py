@@ -1,8 +1,13 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from slipstream.runtime.parallel import constants
-from slipstream.runtime.parallel.layout import choose_devices, choose_layout
+from slipstream.runtime.parallel.devices import RAY_CPU, RAY_GPU, choose_devices
+from slipstream.runtime.parallel.host.arrangement import common_dtypes
+from slipstream.runtime.parallel.layout import choose_layout
+from slipstream.runtime.parallel.transport.local import worker_environment
 
 
 @pytest.mark.parametrize(
@@ -35,23 +40,66 @@ def test_devices():
         == ("cuda:0", "cuda:1")
     )
     assert choose_devices("auto", 1, True) == ((), "there is only one device.")
-    assert "WSL2" in choose_devices("auto", 2, False)[1]
+    assert "Turn on cfg_parallel" in choose_devices("auto", 2, False)[1]
+    assert choose_devices("cuda:0,cuda:1", 2, False)[0] == ("cuda:0", "cuda:1")
+    assert choose_devices("Ray", 0, True)[0] == (RAY_GPU,)
+    assert choose_devices("ray: 4", 0, True)[0] == (RAY_GPU,) * 4
+    assert choose_devices("ray:cpu, cpu", 0, True)[0] == (RAY_CPU,) * 2
 
 
 @pytest.mark.parametrize(
-    ("text", "nccl", "message"),
+    ("hosts", "lanes", "expected"),
     [
-        ("0,1", True, "'0', which is not a device"),
-        ("cuda:0,", True, "'', which is not a device"),
-        ("cuda:0,cuda:2", True, "sees 2 CUDA devices"),
-        ("cuda:0,cpu", True, "mixes"),
-        ("cuda:1", True, "two or more"),
-        ("cuda:0,cuda:1", False, "WSL2"),
+        ("aabb", 1, "Ulysses 2 x Ring 2"),
+        ("aabb", 2, "CFG 2 x Ulysses 2"),
+        ("ab", 1, "Ring 2"),
+        ("aaab", 1, "Ring 4"),
     ],
 )
-def test_bad_device_lists(text, nccl, message):
+def test_ulysses_stays_within_a_host(hosts, lanes, expected):
+    assert str(choose_layout("auto", len(hosts), 40, lanes, hosts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("setting", "kept"),
+    [
+        ("backend:cudaMallocAsync", None),
+        ("max_split_size_mb:9,backend:cudaMallocAsync", "max_split_size_mb:9"),
+    ],
+)
+def test_workers_start_without_comfyuis_allocator(monkeypatch, setting, kept):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+    assert worker_environment(["cuda:0", "cuda:1"], 0).get("PYTORCH_CUDA_ALLOC_CONF") == kept
+
+
+def test_unlike_cards_compute_in_a_dtype_that_all_have():
+    def card(stored, *possible):
+        return SimpleNamespace(
+            weight_dtype=stored, compute_dtype=possible[0], possible_dtypes=possible
+        )
+
+    bf16, fp16, fp8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+    assert common_dtypes([card(bf16, bf16, fp16)] * 2) is None
+    assert common_dtypes([card(bf16, bf16, fp16), card(fp16, fp16)]) == (fp16, fp16)
+    assert common_dtypes([card(fp8, bf16, fp16), card(fp8, fp16)]) == (fp8, fp16)
+    assert common_dtypes([card(bf16, bf16), card(fp16, fp16)])[1] == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0,1", "'0', which is not a device"),
+        ("cuda:0,", "'', which is not a device"),
+        ("cuda:0,cuda:2", "sees 2 CUDA devices"),
+        ("cuda:0,cpu", "mixes"),
+        ("cuda:1", "two or more"),
+        *((text, "never part of a workflow") for text in ("ray://10.0.0.1:10001", "ray:10.0.0.1")),
+        *((text, "two at least") for text in ("ray:1", "ray:cpu", "ray:999")),
+    ],
+)
+def test_bad_device_lists(text, message):
     with pytest.raises(ValueError, match=message):
-        choose_devices(text, 2, nccl)
+        choose_devices(text, 2, True)
 
 
 def test_workers_hold_a_bounded_number_of_constants():

@@ -10,12 +10,14 @@ from comfy_extras import nodes_flux
 from slipstream.cache_backends.coefficients import POLYNOMIALS
 from slipstream.harness.console import markdown_table
 from slipstream.harness.host import PACK_ROOT
+from slipstream.runtime.models.families.qwen_image import QwenImage21
 from slipstream.runtime.models.generic import Generic
 from slipstream.runtime.models.registry import FAMILIES, find_family
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import cache_dit, counting_blocks, flat, sample, teacache, timed
-from support.zoo import ZOO, job_for, specimen_model
+from support.parallel_jobs import JOBS
+from support.zoo import FLUX, ZOO, built, job_for, randomised, specimen_model
 
 every_model = pytest.mark.parametrize("name", ZOO)
 FORCED = {  # to skip steps 3 and 4 of 6
@@ -117,10 +119,10 @@ def support_table():
                 "generic path" if isinstance(family, Generic) else "yes",
                 family.default_signal.value.replace("_", " "),
                 polynomials_of(family),
-                "yes" if family.shard_plan else "no",
+                "; ".join(job.what for job in JOBS if job.model == name) or "no",
             ]
         )
-    header = ["Model", "Block caches", "TeaCache's own signal", "Polynomials", "Sequence parallel"]
+    header = ["Model", "Block caches", "TeaCache's own signal", "Polynomials", "In workers, with"]
     return markdown_table(header, rows)
 
 
@@ -133,6 +135,21 @@ def test_the_docs_support_table(pytestconfig):
 
 def test_the_list_has_every_class_of_every_family():
     networks = [specimen_model(name).model.diffusion_model for name in ZOO]
-    assert {type(find_family(specimen_model(name).model)) for name in ZOO} == {*FAMILIES, Generic}
-    declared = {path.rsplit(".", 1)[1] for family in FAMILIES for path in family.classes}
+    families = set(FAMILIES) - {QwenImage21}  # which no pinned ComfyUI has
+    assert {type(find_family(specimen_model(name).model)) for name in ZOO} == {*families, Generic}
+    declared = {path.rsplit(".", 1)[1] for family in families for path in family.classes}
     assert declared <= {type(network).__name__ for network in networks}
+
+
+def test_qwen_image_21_on_a_look_alike(cached):
+    """No pinned ComfyUI has it, so FLUX's single blocks stand in under its names."""
+    model = randomised(built("Flux", FLUX | {"depth": 0, "depth_single_blocks": 4}))
+    network = model.model.diffusion_model
+    place = {"__module__": "comfy.ldm.qwen_image21.model"}
+    network.__class__ = type("QwenImage21Transformer2DModel", (type(network),), place)
+    vars(network)["transformer_blocks"] = network.single_blocks
+    assert isinstance(find_family(model.model), QwenImage21)
+    result = sample(cached(model, **FORCED[cached]))
+    assert result.reused_steps == [3, 4]
+    assert "turns off its own cache of the prompt" in result.message
+    assert sample(timed(model)).run["blocks_run"] is None  # timing alone adds no hooks

@@ -1,0 +1,40 @@
+"""What gathering the weights costs: sharded against replicated weights, on the same workers."""
+
+from ....runtime.parallel.host.arrangement import Settings
+from ....runtime.parallel.host.proxy import load_in_workers
+from ....runtime.parallel.layout import REPLICATED, SHARDED
+from ....runtime.reporting.clock import clock_for
+from ...console import markdown_table, say
+from ..sampling import job
+from ..stopwatch import speedups
+from .subjects import NETWORKS, devices_of, latent_of, saved
+
+STEPS, DEPTH, TOKENS, TARGET = 6, 8, 3072, 0.85
+
+
+def run_benchmark(
+    rounds: int, width: int | None, device_list: str, lengths: list[int] | None
+) -> bool:
+    devices, rows = devices_of(device_list), []
+    width = width or (512 if "cpu" in devices[0] else 1536)
+    for name in NETWORKS:
+        with saved(name, width, DEPTH) as file:
+            models = {
+                how: load_in_workers(file, devices, Settings(weights=how))
+                for how in (REPLICATED, SHARDED)
+            }
+            wait = clock_for(models[SHARDED].load_device).wait
+            for tokens in lengths or (256, TOKENS):
+                say(f"Measuring {name} at {tokens} tokens")
+                for model in models.values():
+                    job(model, latent_of(name, tokens), 1)(lambda *_: None)  # loads and warms up
+                jobs = {how: job(m, latent_of(name, tokens), STEPS) for how, m in models.items()}
+                share = speedups(jobs, rounds, wait)[SHARDED]
+                met = ("yes" if share >= TARGET else "NO") if tokens >= TOKENS else ""
+                rows.append([name, str(tokens), f"{share:.0%}", met])
+    print(markdown_table(["Model", "Tokens", "Of replicated's speed", f"{TARGET:.0%} met"], rows))
+    print(
+        f"\nRandom weights of width {width}, {DEPTH} blocks, {STEPS} euler steps, on "
+        f"{', '.join(devices)}, median of {rounds} rounds."
+    )
+    return all(row[-1] != "NO" for row in rows)
