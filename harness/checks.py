@@ -64,9 +64,10 @@ def main(arguments: list[str]) -> int:
         partial(_module, "ruff", "check"),
         partial(_module, "ruff", "format", "--check"),
         pytest("tests/e2e", *(f"--ignore={path}" for path in slowest)),  # the longest start first
+        pytest("tests/parallel"),
         pytest(*in_process, "tests/unit"),
         pytest(*slowest),
-        pytest("tests/parallel"),
+        pytest("tests/cluster"),
         *(pytest(f"--comfyui={version}", *on_older) for version in older),
         _mypy,
         _import_layers,

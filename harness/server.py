@@ -19,6 +19,7 @@ from .errors import HarnessError, ServerGone
 from .host import PACK_ROOT, Host
 from .links import installed_pack, link_folder
 
+ModelFolders = tuple[tuple[str, Path], ...]  # ComfyUI's name for the kind, and a folder
 LOOPBACK = "127.0.0.1"
 _HAS_ACCELERATOR = (
     "import sys, torch; "
@@ -31,7 +32,7 @@ _HAS_ACCELERATOR = (
 class ServerOptions:
     cpu: bool = False
     isolated: bool = False  # without the host's own models, inputs and custom nodes
-    model_folders: tuple[tuple[str, Path], ...] = ()  # ComfyUI's name for the kind, and a folder
+    model_folders: ModelFolders = ()
     packs: tuple[Path, ...] = ()  # custom nodes besides Slipstream
     inputs: Path | None = None
     arguments: tuple[str, ...] = ()
@@ -43,6 +44,8 @@ class Server:
     client: Client
     pid: int
     folder: Path
+    host: Host
+    inputs: Path
 
     def log(self, lines: int | None = None) -> str:
         text = (self.folder / "comfyui.log").read_text(encoding="utf-8", errors="replace")
@@ -77,7 +80,10 @@ def running_server(host: Host, options: ServerOptions | None = None) -> Iterator
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        server = Server(Client(f"http://{LOOPBACK}:{port}"), process.pid, folder)
+        inputs = (
+            options.inputs or (folder if options.isolated or host.pinned else host.root) / "input"
+        )
+        server = Server(Client(f"http://{LOOPBACK}:{port}"), process.pid, folder, host, inputs)
         try:
             _wait_until_up(server, process, host, options.start_timeout)
             yield server

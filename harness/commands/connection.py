@@ -2,14 +2,18 @@
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...nodes.other_packs.old_nodes import OLD_NODES
+from ...runtime.cluster import CPU, Wanted, wanted_devices
 from ..api.client import Client, Prompt
 from ..api.messages import node_label
+from ..batch.on_ray import on_cluster
+from ..batch.servers import OneServer, Servers
 from ..console import say
 from ..demo.pretrained import KINDS, REPOSITORY
 from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models, with_pretrained_weights
@@ -17,7 +21,7 @@ from ..errors import HarnessError
 from ..graphs.edits import overridden
 from ..host import find_host
 from ..runner import DEFAULT_TIMEOUT
-from ..server import ServerOptions, running_server
+from ..server import ModelFolders, Server, ServerOptions, running_server
 from ..workflow import to_prompt
 
 
@@ -101,18 +105,61 @@ def add_workflow_flags(
     )
 
 
+def add_cluster_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--devices",
+        type=ray_devices,
+        metavar="ray[:N]",
+        help="spread the runs over the Ray cluster in RAY_ADDRESS, with a ComfyUI for each GPU",
+    )
+
+
+def ray_devices(text: str) -> Wanted:
+    try:
+        return wanted_devices(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _check_url(flags: argparse.Namespace) -> None:
+    for name in ("comfyui", "python", "models", "inputs", "cpu", "comfy_arg", "devices"):
+        if flags.url and getattr(flags, name, None):
+            flag = "--" + name.replace("_", "-")
+            raise HarnessError(f"{flag} is for a ComfyUI that slipstream starts, not --url.")
+
+
 @contextmanager
-def connected(
-    flags: argparse.Namespace, model_folders: tuple[tuple[str, Path], ...] = ()
-) -> Iterator[Client]:
+def connected(flags: argparse.Namespace, model_folders: ModelFolders = ()) -> Iterator[Client]:
     """`model_folders` come before all others, on a server that this starts."""
+    _check_url(flags)
     if flags.url:
-        for name in ("comfyui", "python", "models", "inputs", "cpu", "comfy_arg"):
-            if getattr(flags, name):
-                flag = "--" + name.replace("_", "-")
-                raise HarnessError(f"{flag} is for a ComfyUI that slipstream starts, not --url.")
         yield Client(flags.url)
-        return
+    else:
+        with started(flags, model_folders) as server:
+            yield server.client
+
+
+@contextmanager
+def batch_servers(
+    flags: argparse.Namespace, profiles: Path | None = None, one_kind: bool = False
+) -> Iterator[Servers]:
+    """With `one_kind`, a cluster's times can be compared."""
+    _check_url(flags)
+    if flags.devices:
+        # A host has another working directory.
+        paths = {k: v.absolute() for k, v in vars(flags).items() if isinstance(v, Path)}
+        cpu = flags.cpu or flags.devices.kind == CPU
+        start = partial(started, argparse.Namespace(**vars(flags) | paths | {"cpu": cpu}))
+        with on_cluster(flags.devices, start, profiles, one_kind) as servers:
+            yield servers
+    else:
+        with connected(flags, (("slipstream", profiles),) if profiles else ()) as client:
+            yield OneServer(client)
+
+
+def started(
+    flags: argparse.Namespace, model_folders: ModelFolders
+) -> AbstractContextManager[Server]:
     if flags.demo_models:
         require_demo_models()
     base = DEMO_SERVER if flags.demo_models else ServerOptions()
@@ -129,11 +176,12 @@ def connected(
     )
     host = find_host(flags.comfyui, flags.python)
     say(f"Starting ComfyUI from {host.root}")
-    with running_server(host, options) as server:
-        yield server.client
+    return running_server(host, options)
 
 
-def prepared(flags: argparse.Namespace, workflow: dict[str, Any], client: Client) -> Prompt:
+def prepared(
+    flags: argparse.Namespace, workflow: dict[str, Any], client: Client | Servers
+) -> Prompt:
     prompt = to_prompt(workflow, client.object_info)
     if flags.demo_models or flags.pretrained:
         prompt = on_demo_models(prompt, flags.pretrained)

@@ -1,22 +1,39 @@
-"""Run a workflow on a headless ComfyUI, and collect its outputs and timings."""
+"""Run workflows on a headless ComfyUI, and collect their outputs and timings."""
 
 import argparse
 import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..api.stages import STAGES
+from ..batch.servers import Servers
+from ..batch.workflows import RUNS, planned, run_all
+from ..console import say
 from ..graphs.edits import CACHE_NODES, bypassed
-from ..runner import check_unused, run_prompt, unused_folder, warm_up
+from ..runner import check_unused, check_writable, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
-from .connection import add_workflow_flags, connected, prepared
+from .connection import (
+    add_cluster_flag,
+    add_workflow_flags,
+    batch_servers,
+    connected,
+    count,
+    prepared,
+)
 
 OUTPUT_PARENT = Path("slipstream-output")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_workflow_flags(parser)
+    parser.add_argument("more", nargs="*", type=Path, metavar="workflow", help="further ones")
+    parser.add_argument(
+        "--seeds", type=count, default=1, help="how many, counting up from the workflow's"
+    )
+    add_cluster_flag(parser)
     parser.add_argument("--no-cache", action="store_true", help="bypass Slipstream's cache nodes")
     parser.add_argument(
         "--warmup",
@@ -26,14 +43,47 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def _prompt(
+    flags: argparse.Namespace, workflow: dict[str, Any], client: Client | Servers
+) -> Prompt:
+    prompt = prepared(flags, workflow, client)
+    return bypassed(prompt, CACHE_NODES) if flags.no_cache else prompt
+
+
 def execute(flags: argparse.Namespace) -> int:
+    return _run_many(flags) if flags.more or flags.seeds > 1 or flags.devices else _run_one(flags)
+
+
+def _run_many(flags: argparse.Namespace) -> int:
+    workflows = {path: read_workflow(path) for path in (flags.workflow, *flags.more)}
+    folder = flags.output or unused_folder(OUTPUT_PARENT, flags.workflow.stem)
+    check = check_writable if (folder / RUNS).is_dir() else check_unused
+    check(folder)
+    with batch_servers(flags) as servers:
+        prompts = {path: _prompt(flags, each, servers) for path, each in workflows.items()}
+        runs = planned(prompts, flags.seeds, flags.timeout, flags.warmup, folder)
+        say(f"{len(runs)} runs. To resume them, give --output {folder}")
+        errors = run_all(servers, runs)
+    if flags.json:
+        results = [
+            {"workflow": str(run.workflow), "seed_offset": run.seed_offset}
+            | {"folder": str(run.folder.resolve()), "error": error}
+            for run, error in zip(runs, errors, strict=True)
+        ]
+        print(
+            json.dumps({"ok": not any(errors), "folder": str(folder.resolve()), "results": results})
+        )
+    else:
+        print(f"{errors.count(None)} of {len(runs)} runs finished. They are in {folder / RUNS}")
+    return int(any(errors))
+
+
+def _run_one(flags: argparse.Namespace) -> int:
     workflow = read_workflow(flags.workflow)
     folder = flags.output or unused_folder(OUTPUT_PARENT, flags.workflow.stem)
     check_unused(folder)
     with connected(flags) as client:
-        prompt = prepared(flags, workflow, client)
-        if flags.no_cache:
-            prompt = bypassed(prompt, CACHE_NODES)
+        prompt = _prompt(flags, workflow, client)
         if flags.warmup:
             warm_up(client, prompt, flags.timeout)
         result = run_prompt(client, prompt, folder, flags.timeout, partial(show_progress, prompt))

@@ -15,7 +15,7 @@ from ..tune.ui_workflow import with_variant
 from ..tune.variants import METHODS, PROFILE, applied, variants
 from ..workflow import is_ui_format, read_workflow
 from .compare import number
-from .connection import add_workflow_flags, connected, count, prepared
+from .connection import add_cluster_flag, add_workflow_flags, batch_servers, count, prepared
 from .run import OUTPUT_PARENT
 
 FASTEST, FASTEST_UI = "fastest.json", "fastest_workflow.json"
@@ -25,6 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_workflow_flags(
         parser, output="default: slipstream-output/NAME-tune; give it again to resume"
     )
+    add_cluster_flag(parser)
     add = parser.add_argument
     add(
         "--seeds",
@@ -53,13 +54,15 @@ def execute(flags: argparse.Namespace) -> int:
     check_writable(folder)
     methods, profile = flags.method or METHODS, None
     # So that a server that we start keeps the profile here, and not among the user's models.
-    with connected(flags, (("slipstream", folder / "trials" / PROFILES),)) as client:
-        sweep = Sweep(client, prepared(flags, workflow, client), folder, flags.seeds, flags.timeout)
+    with batch_servers(flags, folder / "trials" / PROFILES, one_kind=True) as servers:
+        sweep = Sweep(
+            servers, prepared(flags, workflow, servers), folder, flags.seeds, flags.timeout
+        )
         if PROFILE in methods and (learned := sweep.learn_profile()):
             profile = Path(shutil.copy(learned, folder))
         scores = sweep.scores([v for v in variants(sweep.profile) if v.method in methods])
         best = findings.fastest(scores, flags.min_psnr, flags.min_ssim, sweep.timing_noise)
-        info = client.object_info
+        info = servers.object_info
     for name in (FASTEST, FASTEST_UI):
         (folder / name).unlink(missing_ok=True)  # an earlier sweep's, for another fidelity
     model = "the tiny demo model" if flags.demo_models else flags.workflow.stem

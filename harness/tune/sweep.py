@@ -3,22 +3,22 @@
 import hashlib
 import json
 import math
-import shutil
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..api.client import Client, Prompt
+from ..api.client import Prompt
+from ..batch.servers import Servers, Task
 from ..compare.comparison import Comparison, Pair
 from ..compare.results import Result, read_result
 from ..console import say
 from ..errors import HarnessError, ServerGone, WorkflowFailed
 from ..graphs.edits import feeding
 from ..media.fidelity import AUDIO_SUFFIXES
-from ..runner import PROFILES, RESULT_FILE, run_prompt, work
+from ..runner import PROFILES, work
 from .learning import learning_prompts, profile_name
 from .variants import PROFILE, Variant, applied, reseeded, timed, uncached
 
@@ -41,17 +41,16 @@ class Score:
 
 class Sweep:
     def __init__(
-        self, client: Client, prompt: Prompt, folder: Path, seeds: int, timeout: float
+        self, servers: Servers, prompt: Prompt, folder: Path, seeds: int, timeout: float
     ) -> None:
         self.plain = uncached(prompt)
         self.profile = profile_name(self.plain)
         self.left_out: dict[str, str] = {}  # a method that cannot run here, and why
-        self._client, self._folder, self._seeds, self._timeout = client, folder, seeds, timeout
-        self._warm = False
+        self._servers, self._folder, self._seeds, self._timeout = servers, folder, seeds, timeout
         self._by_outcome: dict[Hashable, Score] = {}
         reseeded(prompt, seeds - 1)  # fails now, rather than after a run
         say(f"Uncached, {seeds} seeds")
-        self.baselines = list(self._trials(self.plain))
+        self.baselines = self._trials(self.plain, range(seeds))
         if not self.baselines[0].media:
             raise HarnessError(
                 "The workflow saves no picture, video or sound, so fidelity cannot be measured."
@@ -69,9 +68,9 @@ class Sweep:
         """Returns a copy of its file, or leaves the method out."""
         say("Learning a profile, on other seeds")
         try:
-            for prompt in learning_prompts(self.plain, self.profile, self._client.object_info):
+            for prompt in learning_prompts(self.plain, self.profile, self._servers.object_info):
                 # Timed, so that a server that has seen the prompt samples it again.
-                result = self._trial(timed(prompt, self._client.object_info), warms_up=False)
+                result = self._trial(timed(prompt, self._servers.object_info), warms_up=False)
         except ServerGone:
             raise
         except HarnessError as error:
@@ -86,50 +85,49 @@ class Sweep:
 
     def scores(self, variants: list[Variant]) -> list[Score]:
         scores = []
-        for index, variant in enumerate(variants, 1):
-            if variant.method in self.left_out:
-                continue
-            try:
-                prompt = applied(self.plain, variant, self._client.object_info)
-            except HarnessError as error:
-                self.left_out[variant.method] = str(error)
-                continue
-            try:
-                scores.append(self._score(variant, prompt))
-            except WorkflowFailed as error:
-                self.left_out[variant.method] = str(error)
-                continue
-            last = scores[-1]
-            say(f"[{index}/{len(variants)}] {variant}: {last.speedup:.2f}x, {last.psnr:.1f} dB")
+        for index, score in enumerate(self._servers.map(self._tried, variants), 1):
+            if score:
+                scores.append(score)
+                figures = f"{score.speedup:.2f}x, {score.psnr:.1f} dB"
+                say(f"[{index}/{len(variants)}] {score.variant}: {figures}")
         return scores
 
-    def _trials(self, prompt: Prompt) -> Iterator[Result]:
-        prompt = timed(prompt, self._client.object_info)
-        return (self._trial(reseeded(prompt, offset)) for offset in range(self._seeds))
+    def _tried(self, variant: Variant) -> Score | None:
+        if variant.method in self.left_out:
+            return None
+        try:
+            prompt = applied(self.plain, variant, self._servers.object_info)
+        except HarnessError as error:
+            self.left_out[variant.method] = str(error)
+            return None
+        try:
+            return self._score(variant, prompt)
+        except WorkflowFailed as error:
+            self.left_out[variant.method] = str(error)
+            return None
+
+    def _trials(self, prompt: Prompt, offsets: range) -> list[Result]:
+        prompt = timed(prompt, self._servers.object_info)
+        return list(self._servers.map(self._trial, [reseeded(prompt, each) for each in offsets]))
 
     def _trial(self, prompt: Prompt, warms_up: bool = True) -> Result:
-        devices = [device["name"] for device in self._client.system["devices"]]
-        key = hashlib.sha256(json.dumps([prompt, devices], sort_keys=True).encode()).hexdigest()
-        folder = self._folder / "trials" / key[:16]
-        if not (folder / RESULT_FILE).is_file():
-            shutil.rmtree(folder, ignore_errors=True)  # one that was cut short
-            if warms_up and not self._warm:
-                self._client.execute(prompt, self._timeout)
-                self._warm = True
-            run_prompt(self._client, prompt, folder, self._timeout, every_node=False)
+        identity = json.dumps([prompt, self._servers.devices], sort_keys=True)
+        folder = self._folder / "trials" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self._servers.run(Task(prompt, self._timeout, warms_up=warms_up), folder)
         return read_result(folder)
 
     def _score(self, variant: Variant, prompt: Prompt) -> Score:
         """A variant that does on the first seed what another did is not run on the others."""
-        trials = self._trials(prompt)
-        first = next(trials)
+        (first,) = self._trials(prompt, range(1))
         pairs = _pairs(variant, self.baselines[0], first)
         messages = tuple(run["cache"]["message"] for run in first.runs if run["cache"])
         outcome = (tuple(map(_pattern, first.runs)), tuple(pair.psnr for pair in pairs))
         if outcome not in self._by_outcome:
             idle = outcome[0] == tuple(map(_pattern, self.baselines[0].runs))
             idle = idle and all(pair.psnr == math.inf for pair in pairs)
-            results = self.baselines if idle else [first, *trials]
+            results = (
+                self.baselines if idle else [first, *self._trials(prompt, range(1, self._seeds))]
+            )
             for both in () if idle else zip(self.baselines[1:], results[1:], strict=True):
                 pairs += _pairs(variant, *both)
             self._by_outcome[outcome] = Score(

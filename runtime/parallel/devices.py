@@ -6,9 +6,10 @@ import comfy.model_management
 import torch
 import torch.distributed as dist
 
+from ..cluster import CPU, wanted_devices
+
 DEFAULT_TIMEOUT = 900
 RAY_GPU, RAY_CPU = "ray:gpu", "ray:cpu"  # one each, but a lone RAY_GPU is every GPU of the cluster
-MOST_DEVICES = 256
 WITHOUT_NCCL = (
     "This torch has no NCCL, as on Windows, so the GPUs exchange tokens through RAM. That is "
     "several times slower than NCCL, and pays only on long videos. cfg_parallel exchanges nothing."
@@ -32,20 +33,6 @@ def is_on_ray(devices: tuple[str, ...]) -> bool:
     return devices[0] in (RAY_GPU, RAY_CPU)
 
 
-def _ray_devices(text: str) -> tuple[str, ...]:
-    if text == "ray":
-        return (RAY_GPU,)
-    if re.fullmatch(r"ray:cpu(,cpu)+", text):
-        return (RAY_CPU,) * text.count("cpu")
-    if (match := re.fullmatch(r"ray:([0-9]{1,3})", text)) and 2 <= int(match[1]) <= MOST_DEVICES:
-        return (RAY_GPU,) * int(match[1])
-    raise ValueError(
-        f"devices holds {text!r}. Write 'ray' for every GPU of the cluster, 'ray:4' for four of "
-        "them (two at least), or 'ray:cpu,cpu'. The cluster's address is never part of a "
-        "workflow: set RAY_ADDRESS before ComfyUI starts."
-    )
-
-
 def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, ...], str]:
     """The devices, or none and the reason for loading plainly. `worthwhile` only bears on auto."""
     if text.strip().lower() == "auto":
@@ -55,7 +42,8 @@ def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, .
             (tuple(f"cuda:{i}" for i in range(gpus)), "") if worthwhile else ((), AUTO_WITHOUT_NCCL)
         )
     if text.strip().lower().startswith("ray"):
-        return _ray_devices("".join(text.lower().split())), ""
+        wanted = wanted_devices(text)
+        return (RAY_CPU if wanted.kind == CPU else RAY_GPU,) * (wanted.count or 1), ""
     names = [name.strip().lower() for name in text.split(",")]
     for name in names:
         match = re.fullmatch(r"cpu|cuda:([0-9]+)", name)

@@ -8,11 +8,14 @@ import pytest
 
 from slipstream.harness.demo.swap import DEMO_SERVER
 from slipstream.harness.errors import HarnessError
+from slipstream.harness.graphs.edits import feeding, overridden
 from slipstream.harness.media.fidelity import psnr, result_frames
 from slipstream.harness.runner import run_prompt
 from slipstream.harness.server import running_server
-from support.graphs import ended, report_of
-from support.parallel import workers_of
+from slipstream.harness.workflow import read_workflow, to_prompt
+from support.graphs import WORKFLOWS, ended, node_id, report_of
+from support.parallel import FOLDER, model_file, workers_of
+from support.vaes import vae_file
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no CPU workers")
 LOADER = "SlipstreamSequenceParallelLoader"
@@ -21,7 +24,12 @@ TWO_RANKS = f"{LOADER}.devices=cpu,cpu"
 
 @pytest.fixture(scope="module")
 def own(pytestconfig):
-    with running_server(pytestconfig.host, replace(DEMO_SERVER, cpu=True)) as server:
+    for kind in ("h3", "ltx2", "flux_3_heads"):
+        model_file(kind)
+    vae_file("wan")
+    more = (("diffusion_models", FOLDER), ("vae", FOLDER / "vae"))
+    options = replace(DEMO_SERVER, cpu=True, model_folders=(*DEMO_SERVER.model_folders, *more))
+    with running_server(pytestconfig.host, options) as server:
         yield server
 
 
@@ -32,7 +40,7 @@ def queue(own, example):
     def run(steps=6, meddle=None, *settings):
         settings += (TWO_RANKS, f"KSampler.steps={steps}", "EmptySD3LatentImage.batch_size=1")
         settings += ("SlipstreamStepTiming.always_resample=true",)
-        prompt = example("flux_sequence_parallel", *settings)
+        prompt = overridden(example("flux_sequence_parallel"), settings, own.client.object_info)
 
         def listener(kind, data):
             if meddle and kind == "slipstream.steps" and data["run"]["steps"][0]["index"] == 0:
@@ -55,11 +63,66 @@ def test_the_examples_on_two_cpu_ranks(own, example, tmp_path, name):
         runs += result["runs"]
     assert runs[0]["parallel"] is None
     assert runs[1]["parallel"]["devices"] == ["cpu", "cpu"]
-    assert runs[0]["blocks_run"] == runs[1]["blocks_run"] < runs[1]["blocks_total"]
+    # Wan's two prompts are one call in one process, and two in the workers.
+    shares = [run["blocks_run"] / run["blocks_total"] for run in runs]
+    assert shares[0] == shares[1] < 1
     assert psnr(*frames) > 60
 
 
-@pytest.mark.parametrize("settings", [(), (f"{LOADER}.cfg_parallel=true", "KSampler.cfg=3")])
+@pytest.mark.parametrize("kind", ["h3", "ltx2"])
+def test_the_examples_with_sound_up_to_their_latents(own, kind, tmp_path):
+    """On a tiny random model of the real class, with stand-ins for the encoders."""
+    info = own.client.object_info
+    prompt = to_prompt(read_workflow(WORKFLOWS / f"{kind}_sequence_parallel.json"), info)
+    prompt[node_id(prompt, LOADER)]["inputs"].update(
+        unet_name=model_file(kind).name, devices="cpu,cpu"
+    )
+    for node in prompt.values():
+        if node["class_type"] in ("CLIPLoader", "LTXAVTextEncoderLoader"):
+            node.update(class_type="DemoCLIPLoader", inputs={})
+        elif node["class_type"] == "VAELoader":
+            node.update(class_type="DemoVAELoader", inputs={"family": "wan"})
+        elif node["class_type"] == "LTXVEmptyLatentAudio":
+            node.update(class_type="DemoEmptyAudioLatent", inputs={})
+        elif "length" in node["inputs"]:
+            node["inputs"].update(width=96, height=64, length=9)
+    report = node_id(prompt, "SlipstreamTimingReport")
+    (run,) = run_prompt(own.client, {k: prompt[k] for k in feeding(prompt, [report])}, tmp_path)[
+        "runs"
+    ]
+    assert run["parallel"]["devices"] == ["cpu", "cpu"]
+    assert len(run["steps"]) == {"h3": 20, "ltx2": 8}[kind]
+
+
+def test_the_vae_in_a_workflow_and_after_a_killed_worker(own, example, tmp_path):
+    def pictures(folder, devices, seed):
+        small = (
+            "KSampler.steps=2",
+            "EmptyHunyuanLatentVideo.batch_size=1",
+            f"KSampler.seed={seed}",
+        )
+        prompt = example("wan_sequence_parallel", *small)
+        inputs = {"vae_name": vae_file("wan"), "devices": devices}
+        prompt[node_id(prompt, "DemoVAELoader")].update(
+            class_type="SlipstreamParallelVAELoader", inputs=inputs
+        )
+        return result_frames(run_prompt(own.client, prompt, tmp_path / folder), tmp_path / folder)
+
+    whole = pictures("whole", "auto", 1)
+    pictures("first", "cpu,cpu", 2)
+    workers = workers_of(own.pid)
+    workers[0].kill()
+    assert ended(workers[:1])
+    assert psnr(whole, pictures("second", "cpu,cpu", 1)) > 60
+
+
+SHARDED = (f"{LOADER}.weights=sharded",)
+TENSOR = (f"{LOADER}.weights=tensor_parallel", f"{LOADER}.unet_name=flux_3_heads_0.safetensors")
+
+
+@pytest.mark.parametrize(
+    "settings", [(), (f"{LOADER}.cfg_parallel=true", "KSampler.cfg=3"), SHARDED, TENSOR]
+)
 def test_an_interrupt_keeps_the_workers(own, queue, settings):
     expected, workers = queue(6, None, *settings), workers_of(own.pid)
     with pytest.raises(HarnessError, match="interrupted"):
@@ -78,17 +141,22 @@ def test_an_interrupt_keeps_the_workers(own, queue, settings):
     ],
     ids=["killed", "frozen"],
 )
-def test_a_lost_rank_fails_one_prompt(own, queue, harm, timeout, message):
-    expected, harmed = queue(), []
+@pytest.mark.parametrize(
+    "settings",
+    [(), *(pytest.param(each, marks=pytest.mark.thorough) for each in (SHARDED, TENSOR))],
+    ids=["replicated", "sharded", "tensor_parallel"],
+)
+def test_a_lost_rank_fails_one_prompt(own, queue, harm, timeout, message, settings):
+    expected, harmed = queue(6, None, *settings), []
 
     def meddle(workers):
         harmed.extend(workers)
         harm(workers[1])
 
     with pytest.raises(HarnessError, match=message):
-        queue(200, meddle, f"{LOADER}.timeout={timeout}")
+        queue(200, meddle, f"{LOADER}.timeout={timeout}", *settings)
     assert ended(harmed)
-    assert queue() == expected
+    assert queue(6, None, *settings) == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")

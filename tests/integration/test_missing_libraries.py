@@ -1,12 +1,14 @@
 """Hosts that a library cannot serve. tests/environments has the ones that can be built here."""
 
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 import torch
 
 from slipstream.cache_backends.libraries import CACHE_DIT
 from support.models import cache_dit, shared_model
+from support.parallel import spread
 
 
 def test_a_torch_without_distributed_is_named_and_no_reinstall_is_advised(monkeypatch):
@@ -34,3 +36,10 @@ def test_dmd_is_refused_on_apples_gpus():
     model.load_device = torch.device("mps")
     with pytest.raises(ValueError, match="float64, which Apple's MPS lacks"):
         cache_dit(model, calibrator="dmd")
+
+
+def test_ray_without_ray_gives_the_command(monkeypatch):
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: version(name.replace("ray", "no such")))
+    with pytest.raises(RuntimeError, match=r'(?s)not installed.*pip install "ray>=2.52" torch=='):
+        spread("wan", "ray")

@@ -55,6 +55,17 @@ def test_fp8_and_loras(kind, storage, weights):
 
 
 @pytest.mark.parametrize("weights", ["replicated", "sharded"])
+def test_int8_weights(weights):
+    """Not under CFG parallel: int8 rounds activations, so in one process too batching shows."""
+    path = quantised_file("wan_2_heads", "int8")
+    ours, theirs = (
+        loaded(path, weights=weights, layout="ulysses"),
+        nodes.UNETLoader().load_unet(path.name, "default")[0],
+    )
+    assert_same_as_loras_change(ours, theirs)
+
+
+@pytest.mark.parametrize("weights", ["replicated", "sharded"])
 @pytest.mark.parametrize("storage", ["Q8_0", "Q4_0"])
 @pytest.mark.parametrize("kind", ["flux_3_heads", "wan_2_heads"])
 def test_gguf_in_workers_stays_quantised(kind, storage, weights):
@@ -159,6 +170,7 @@ def test_a_load_that_cannot_fit_in_ram_is_refused_with_the_figures(memory):
     ("storage", "options", "message"),
     [
         ("Q8_0", {"weights": "tensor_parallel"}, "cannot divide GGUF weights"),
+        ("int8", {"weights": "tensor_parallel"}, "cannot divide int8_tensorwise weights"),
         ("Q8_0", {"weight_dtype": "fp8_e5m2"}, "quantised already"),
         ("fp8", {"weights": "sharded", "cfg_parallel": True}, "needs four devices"),
         ("fp8", {"weights": "tensor_parallel", "layout": "ring"}, "Set layout to 'auto'"),

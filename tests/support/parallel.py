@@ -15,12 +15,14 @@ from slipstream.harness.demo import architectures
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
 
 from .models import NETWORKS
+from .zoo import specimen_model
 
 # 3 heads leave a remainder on 2 ranks and on 4; 1 head leaves ranks with none.
 KINDS = NETWORKS | {
     "flux_3_heads": lambda: architectures.flux(384, 1, 2),
     "wan_3_heads": lambda: architectures.wan(384, 2),
     "wan_5_heads": lambda: architectures.wan(640, 1, ffn_dim=128),
+    "h3": lambda: specimen_model("MiniMax H3").model.diffusion_model,
     "ltx2": lambda: architectures.ltx2(256, 2),
     "wan_2_heads": lambda: architectures.wan(256, 3),
 }

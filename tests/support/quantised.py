@@ -17,15 +17,20 @@ def _is_quantised(name, weight):
 
 @cache
 def quantised_file(kind, storage):
-    """`storage` is a GGUF type's name, "fp8" or "scaled fp8"."""
+    """`storage` is a GGUF type's name, "fp8", "scaled fp8" or "int8"."""
     source = model_file(kind)
     weights, metadata = load_file(source), safe_open(source, "pt").metadata()
     stem = source.with_name(f"{kind} {storage}")
-    if "fp8" not in storage:
+    if storage.isupper():
         return write_gguf(stem.with_suffix(".gguf"), weights, storage, metadata)
     layers = {}
     for name, weight in list(weights.items()):
-        if _is_quantised(name, weight):
+        if _is_quantised(name, weight) and storage == "int8":  # rotated, as MiniMax H3's is
+            weights[f"{name}_scale"] = scale = weight.abs().amax(1, keepdim=True) / 127
+            weights[name] = (weight / scale).round().to(torch.int8)
+            rotation = {"convrot": True, "convrot_groupsize": 64}
+            layers[name.removesuffix(".weight")] = {"format": "int8_tensorwise", **rotation}
+        elif _is_quantised(name, weight):
             if storage == "scaled fp8":
                 weights[f"{name}_scale"] = scale = weight.abs().max() / 448
                 layers[name.removesuffix(".weight")] = {"format": "float8_e4m3fn"}

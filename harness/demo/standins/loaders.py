@@ -141,6 +141,18 @@ class DemoRandomText(io.ComfyNode):
         return io.NodeOutput([[text, {"pooled_output": text[:, 0, :pooled_width]}]])
 
 
+class DemoEmptyAudioLatent(io.ComfyNode):
+    """For an LTX-2 with random weights, since core's node reads the shape from an audio VAE."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema("DemoEmptyAudioLatent", category="demo", outputs=[io.Latent.Output()])
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        return io.NodeOutput({"samples": torch.zeros(1, 8, 6, 16), "type": "audio"})
+
+
 class DemoInputCopy(io.ComfyNode):
     """In fp32, as the demo runs, EasyCache overwrites its input. A fair sweep gives it a copy."""
 
@@ -172,6 +184,7 @@ class StandInExtension(ComfyExtension):
         return [
             DemoCLIPLoader,
             DemoCLIPVisionLoader,
+            DemoEmptyAudioLatent,
             DemoLoadImage,
             DemoInputCopy,
             DemoPretrainedLoader,

@@ -1,5 +1,6 @@
 """The workers for one list of devices, which every model and VAE on those devices shares."""
 
+import gc
 import threading
 import weakref
 from functools import partial
@@ -55,8 +56,18 @@ class Pool:
             if self._workers:
                 self._workers.close()
             executor = RayExecutor if is_on_ray(self.devices) else LocalExecutor
+            if executor is RayExecutor:
+                self._close_unused_pools()
             self._workers = Workers(executor(self.devices))
             return self._workers
+
+    @classmethod
+    def _close_unused_pools(cls) -> None:
+        """After a change of `devices`, the earlier workers may hold what the new ones need."""
+        gc.collect()
+        for pool in list(cls._by_devices.values()):
+            if is_on_ray(pool.devices) and pool._workers and not pool._in_use:
+                pool._workers.close()
 
     def release(self, number: int) -> None:
         """Others may be waiting for a cluster's devices. Local workers cost nothing to keep."""

@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from ..weights.locations import file_identity, portable_path
+from ...cluster import file_identity
+from ..weights.locations import portable_path
 from ..worker.worker import Worker
 from .workers import Workers
 

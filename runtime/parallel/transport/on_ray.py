@@ -25,10 +25,8 @@ class RayExecutor(ChannelExecutor):
         super().__init__()
         RAY.check("Sequence-Parallel Loader, for devices on Ray,")
         cluster.address()
-        wanted = (
-            "CPU" if devices[0] == RAY_CPU else "GPU",
-            len(devices) if len(devices) > 1 else 0,
-        )
+        kind = cluster.CPU if devices[0] == RAY_CPU else cluster.GPU
+        wanted = cluster.Wanted(kind, len(devices) if len(devices) > 1 else None)
         driver = self._start("ray_driver", dict(os.environ))
         control = Channel(driver.accept, pickle.dumps(wanted), driver.end, pickle.loads)
         self._cleanups.append(control.close)

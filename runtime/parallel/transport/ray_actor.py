@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from ... import cluster
+from ...cluster import folders_here, software
 from .start_worker import import_transport
 
 # NCCL finds the direct way between two cards only if each process sees both.
@@ -15,7 +15,7 @@ ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 class WorkerActor:
     def __init__(self, pack: str, pack_folder: str, comfyui: str) -> None:
-        self._pack, self._folders = pack, cluster.folders_here(pack_folder, comfyui)
+        self._pack, self._folders = pack, folders_here(pack_folder, comfyui)
 
     def place(self) -> dict[str, Any]:
         import ray
@@ -24,7 +24,7 @@ class WorkerActor:
         device, visible = "cpu", os.environ.get("CUDA_VISIBLE_DEVICES")
         for gpu in ray.get_gpu_ids():
             device = f"cuda:{visible.split(',').index(str(gpu)) if visible else gpu}"
-        return {"host": self._host, "device": device, "software": cluster.software(*self._folders)}
+        return {"host": self._host, "device": device, "software": software(*self._folders)}
 
     def greet(self, startup: bytes) -> None:
         for name, addresses in psutil.net_if_addrs().items():

@@ -16,19 +16,17 @@ from ... import cluster
 from . import ray_actor, start_worker
 from .link import Link
 
-SECONDS_TO_PLACE = 15
-
 
 def serve() -> None:
     control = Link()
     control.beat_while(lambda: True)
-    kind, count = pickle.loads(control.receive())
+    wanted = pickle.loads(control.receive())
     control.receive()
     try:
         ray = cluster.connect()
-        actors, places = _start_actors(ray, kind, count)
+        actors, places = _start_actors(ray, wanted)
     except Exception as error:  # whatever it is, the host has to hear of it
-        control.send(pickle.dumps((None, str(error))))
+        control.send(pickle.dumps((None, str(error).strip().splitlines()[-1])))
     else:
         control.send(pickle.dumps((places, None)))
         for actor in actors:
@@ -38,45 +36,21 @@ def serve() -> None:
     os._exit(0)
 
 
-def _start_actors(ray: Any, kind: str, count: int) -> tuple[list[Any], list[dict[str, Any]]]:
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-    nodes = cluster.reachable_nodes(ray)
-    total = int(sum(node["Resources"].get(kind, 0) for node in nodes))
-    if total < max(count, 2):
-        raise cluster.ClusterError(
-            f"This needs {max(count, 2)} {kind}s, and the Ray cluster has {total} on the "
-            f"{len(nodes)} of its hosts that answer. Check `ray status`, or ask for fewer devices."
-        )
-    count, ids = count or total, ",".join(node["NodeID"] for node in nodes)
-    group = ray.util.placement_group(
-        [{kind: 1}] * count,
-        # GPUs of one host exchange fastest. CPU workers would only take each other's cores.
-        strategy="PACK" if kind == "GPU" else "SPREAD",
-        bundle_label_selector=[{cluster.NODE_LABEL: f"in({ids})"}] * count,
-    )
-    if not group.wait(SECONDS_TO_PLACE):
-        raise cluster.ClusterError(
-            f"Other jobs hold the Ray cluster's {kind}s, so {count} are not free. See `ray status`."
-        )
+def _start_actors(ray: Any, wanted: cluster.Wanted) -> tuple[list[Any], list[dict[str, Any]]]:
     for module in (ray_actor, start_worker):
         ray.cloudpickle.register_pickle_by_value(module)
-    actor_class = ray.remote(ray_actor.WorkerActor).options
+    actor_class = ray.remote(runtime_env={"env_vars": ray_actor.ENVIRONMENT})(ray_actor.WorkerActor)
     actors = [
-        actor_class(
-            num_cpus=int(kind == "CPU"),
-            num_gpus=int(kind == "GPU"),
-            max_concurrency=2,  # one thread answers the heartbeat
-            runtime_env={"env_vars": ray_actor.ENVIRONMENT},
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        ).remote(*sys.argv[2:])
-        for index in range(count)
+        actor_class.options(**options).remote(*sys.argv[2:])
+        for options in cluster.reserve(ray, wanted)
     ]
     places = ray.get([actor.place.remote() for actor in actors])
     ours = cluster.software(*sys.argv[3:])
     for place in places:
         cluster.check_software(place["host"], place["software"], ours)
-    order = sorted(range(count), key=lambda index: (places[index]["host"], places[index]["device"]))
+    order = sorted(
+        range(len(actors)), key=lambda index: (places[index]["host"], places[index]["device"])
+    )
     return [actors[index] for index in order], [places[index] for index in order]
 
 

@@ -1,8 +1,6 @@
-"""Where a file is on another machine, and whether it is the same."""
+"""Where a file is on another machine."""
 
-import hashlib
 import os
-from functools import lru_cache, partial
 from pathlib import Path
 
 import comfy.cli_args
@@ -19,20 +17,3 @@ def portable_path(path: str) -> str:
 
 def local_path(portable: str) -> str:
     return str(COMFYUI_FOLDER / portable)
-
-
-def file_identity(path: str) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    status = os.stat(path)
-    digest = _digest(path, status.st_mtime_ns, status.st_size)
-    return f"{status.st_size:,} bytes with SHA-256 {digest[:16]}"
-
-
-@lru_cache(32)
-def _digest(path: str, *version: int) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        for chunk in iter(partial(file.read, 2**24), b""):
-            digest.update(chunk)
-    return digest.hexdigest()

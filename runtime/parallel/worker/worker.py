@@ -9,13 +9,14 @@ from torch.utils._pytree import tree_map_only
 
 from ...blocks.compiling import Compile
 from ...blocks.spans import SpanSource
+from ...cluster import file_identity
 from ...models.shard_plan import ShardPlan
 from ...options import Options
 from ..constants import compact
 from ..layout import SHARDED, TENSOR_PARALLEL, Layout
 from ..messages import ForwardAnswer, ForwardRequest, Loaded, Memory, ModelDescription
 from ..weights.files import ModelFile, VaeFile
-from ..weights.locations import file_identity, local_path
+from ..weights.locations import local_path
 from ..weights.replicated import ReplicatedWeights
 from ..weights.sharded import ShardedWeights
 from ..weights.tensor_parallel import DividedWeights

@@ -16,12 +16,19 @@ FLUX = WORKFLOWS / "flux_cache_dit.json"
 QUICK = ("--demo-models", "--set", "KSampler.steps=8")
 
 
-@pytest.mark.parametrize("workflow", sorted(WORKFLOWS.glob("*.json")), ids=lambda path: path.stem)
+WITH_SOUND = ("h3", "ltx2")  # no demo model stands in for them, so test_workers.py runs them
+EXAMPLES = [
+    path for path in sorted(WORKFLOWS.glob("*.json")) if not path.stem.startswith(WITH_SOUND)
+]
+
+
+@pytest.mark.parametrize("workflow", EXAMPLES, ids=lambda path: path.stem)
 def test_every_example_runs_and_skips(run_json, workflow):
     code, result = run_json(workflow, "--demo-models")
     assert code == 0, result
     cached = [run for run in result["runs"] if run["cache"]]
-    assert cached or result["runs"][0]["learning"]["learned"]
+    is_lossless = workflow.stem == "z_image_sequence_parallel"
+    assert cached or is_lossless or result["runs"][0]["learning"]["learned"]
     assert all(run["calls_reused"] > 0 for run in cached)
     files = [Path(result["folder"], output["file"]) for output in result["outputs"]]
     assert {file.suffix for file in files} in ({".json", ".png"}, {".json", ".webp"})

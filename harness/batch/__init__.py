@@ -1,0 +1,1 @@
+"""Many runs, on one ComfyUI or on one for each device of a Ray cluster."""

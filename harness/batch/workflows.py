@@ -1,0 +1,59 @@
+"""Several workflows on several seeds. A failed run does not stop the others."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ..api.client import Prompt
+from ..console import say
+from ..errors import HarnessError, ServerGone
+from ..tune.variants import reseeded
+from .servers import Servers, Task, is_done
+
+RUNS = "runs"
+
+
+@dataclass(frozen=True)
+class Run:
+    workflow: Path
+    seed_offset: int
+    task: Task
+    folder: Path
+
+
+def planned(
+    prompts: dict[Path, Prompt], seeds: int, timeout: float, warms_up: bool, folder: Path
+) -> list[Run]:
+    """A folder is named by its prompt too, so a changed workflow is not taken for done."""
+    runs = []
+    for path, prompt in prompts.items():
+        for offset in range(seeds):
+            # Further seeds keep the loaded models.
+            task = Task(reseeded(prompt, offset), timeout, offset == 0, warms_up)
+            key = hashlib.sha256(json.dumps(task.prompt, sort_keys=True).encode()).hexdigest()
+            name = f"{path.stem[:60]}-{offset + 1}-{key[:8]}"
+            runs.append(Run(path, offset, task, folder / RUNS / name))
+    return runs
+
+
+def run_all(servers: Servers, runs: list[Run]) -> list[str | None]:
+    """Each one's error, if any."""
+    if done := sum(is_done(run.folder) for run in runs):
+        say(f"{done} of {len(runs)} runs are done already")
+    errors = []
+    for run, error in zip(runs, servers.map(partial(_attempt, servers), runs), strict=True):
+        errors.append(error)
+        say(f"[{len(errors)}/{len(runs)}] {run.folder.name}: {error or 'done'}")
+    return errors
+
+
+def _attempt(servers: Servers, run: Run) -> str | None:
+    try:
+        servers.run(run.task, run.folder)
+    except ServerGone:
+        raise
+    except HarnessError as error:
+        return str(error)
+    return None

@@ -1,0 +1,68 @@
+"""`slipstream run` and `tune`, with a ComfyUI on each of two hosts."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+from slipstream.harness.batch.on_ray import of_the_commonest_kind
+from slipstream.harness.tune.variants import PROFILE
+from support.graphs import WORKFLOWS
+from support.hosts import wait_until
+
+FLUX = [WORKFLOWS / "flux_teacache.json", "--demo-models", "--devices", "ray:cpu,cpu"]
+FLUX += ["--set", "EmptySD3LatentImage.batch_size=1"]
+
+
+def slipstream(*arguments, on_line=lambda line: None):
+    """In a process of its own, since Ray's driver does not leave one as it was."""
+    command, lines = [sys.executable, "-m", "slipstream.harness.cli", *map(str, arguments)], []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as run:
+        for line in run.stdout:
+            lines.append(line)
+            on_line(line)
+    return run.returncode, "".join(lines)
+
+
+def results_in(folder):
+    return {path.parent.name: json.loads(path.read_bytes()) for path in folder.glob("*/run.json")}
+
+
+def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path):
+    def lose_a_host(line):
+        if line.startswith("[2/"):
+            cluster.other.kill()
+
+    command = ("run", *FLUX, "--set", "KSampler.steps=40", "--output", tmp_path)
+    code, printed = slipstream(*command, "--seeds", 8, on_line=lose_a_host)
+    cluster.rejoin()
+    assert code == 0, printed
+    assert "Lost the ComfyUI on 10.77.0.2" in printed and "8 of 8 runs finished" in printed
+    first = results_in(tmp_path / "runs")
+    assert sorted(first) == sorted(path.name for path in (tmp_path / "runs").iterdir())
+    seeds = sorted(result["runs"][0]["settings"]["seed"] for result in first.values())
+    assert seeds == list(range(seeds[0], seeds[0] + 8))
+    code, printed = slipstream(*command, "--seeds", 9)
+    assert code == 0 and "8 of 9 runs are done already" in printed, printed
+    second = results_in(tmp_path / "runs")
+    assert len(second) == 9 and all(second[name] == result for name, result in first.items())
+    wait_until(
+        lambda: not any("main.py" in " ".join(p.cmdline()) for p in cluster.other.processes()), 30
+    )
+
+
+def test_tune_gives_every_host_the_profile_that_they_learned(cluster, tmp_path):
+    options = ("--set", "KSampler.steps=10", "--seeds", 2, "--min-psnr", 20, "--output", tmp_path)
+    code, printed = slipstream("tune", *FLUX, *options, "--method", PROFILE)
+    assert code == 0, printed
+    runs = [result["runs"][0] for result in results_in(tmp_path / "trials").values()]
+    assert sorted(run["learning"]["pictures"] for run in runs if run["learning"]) == [1, 2, 3, 4]
+    messages = [run["cache"]["message"] for run in runs if run["cache"]]
+    assert len(messages) > 4 and all("(profile 'tune-" in message for message in messages)
+
+
+def test_times_are_compared_within_one_kind_of_device():
+    members = [SimpleNamespace(about=SimpleNamespace(kind=kind)) for kind in ("A", "B", "B")]
+    assert of_the_commonest_kind(members) == members[1:]
