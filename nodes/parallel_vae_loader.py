@@ -5,7 +5,13 @@ from comfy_api.latest import io
 
 from ..cache_backends.libraries import require_distributed
 from ..runtime.models.vaes import COVERED, divides_by_rows
-from ..runtime.parallel.devices import DEFAULT_TIMEOUT, choose_devices, gpu_count
+from ..runtime.parallel.devices import (
+    AUTO_WITHOUT_NCCL,
+    DEFAULT_TIMEOUT,
+    choose_devices,
+    gpu_count,
+    has_nccl,
+)
 from ..runtime.parallel.weights.files import VaeFile
 from ..runtime.reporting import journal
 from ..runtime.reporting.events import show_activity
@@ -53,7 +59,11 @@ class ParallelVAELoader(io.ComfyNode):
         cls, vae_name: str, devices: str = "auto", timeout: int = DEFAULT_TIMEOUT
     ) -> io.NodeOutput:
         file = VaeFile(folder_paths.get_full_path_or_raise("vae", vae_name))
-        chosen, why_not = choose_devices(devices, gpu_count(), True)
+        chosen, why_not = choose_devices(devices, gpu_count(), has_nccl())
+        if why_not == AUTO_WITHOUT_NCCL:
+            why_not = (
+                "this torch has no NCCL, as on Windows. List the GPUs to exchange through RAM."
+            )
         vae = file.load()
         if chosen and not divides_by_rows(vae.first_stage_model):
             chosen, why_not = (), f"only the VAEs of {COVERED} can be spread."

@@ -130,6 +130,14 @@ def reserve(ray: Any, wanted: Wanted) -> list[dict[str, Any]]:
     ]
 
 
+def take_share_of_cores(ray: Any) -> None:
+    """In an actor, before torch is imported. Ray gives one with a GPU a single thread."""
+    node = ray.get_runtime_context().get_node_id()
+    (resources,) = (each["Resources"] for each in ray.nodes() if each["NodeID"] == node)
+    if ray.get_gpu_ids():
+        os.environ["OMP_NUM_THREADS"] = str(max(1, int(resources.get(CPU, 1) / resources[GPU])))
+
+
 def folders_here(pack: str, comfyui: str) -> tuple[str, str]:
     """This host's Slipstream and ComfyUI, given those of the machine that asks."""
     own = Path(os.environ.get(COMFYUI_VARIABLE) or comfyui)

@@ -19,7 +19,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: bash .ci/run
+      # Root, since the cluster's test hosts are network namespaces.
+      - run: sudo -E env "PATH=$PATH" bash .ci/run
 
   comfyui-master:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
@@ -32,4 +33,4 @@ jobs:
           python-version: "3.12"
       - run: git clone --depth 1 https://github.com/Comfy-Org/ComfyUI "$RUNNER_TEMP/ComfyUI"
       - run: pip install -r "$RUNNER_TEMP/ComfyUI/requirements.txt" -e ".[test]"
-      - run: pytest -q --thorough --comfyui="$RUNNER_TEMP/ComfyUI"
+      - run: pytest -q --thorough --ignore=tests/cluster --comfyui="$RUNNER_TEMP/ComfyUI"

@@ -49,6 +49,7 @@ class ServerActor:
         """Starts ComfyUI, or starts it again."""
         import ray
 
+        cluster.take_share_of_cores(ray)
         self._stack.close()
         self._profiles = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         folders = (("slipstream", self._profiles),) if self._takes_profiles else ()

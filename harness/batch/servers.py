@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypeVar
 from ..api.client import Client, Prompt
 from ..runner import RESULT_FILE, run_prompt
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)

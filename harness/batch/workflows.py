@@ -9,7 +9,7 @@ from pathlib import Path
 from ..api.client import Prompt
 from ..console import say
 from ..errors import HarnessError, ServerGone
-from ..tune.variants import reseeded
+from ..graphs.values import reseeded
 from .servers import Servers, Task, is_done
 
 RUNS = "runs"

@@ -8,9 +8,10 @@ from typing import Any
 
 from ..api.progress import show_progress
 from ..console import say
+from ..graphs.values import reseeded
 from ..runner import check_unused, run_prompt, unused_folder
 from ..tune.calibration import MEASURING, fit
-from ..tune.variants import NODES, before_samplers, reseeded, timed, uncached
+from ..tune.variants import NODES, before_samplers, timed, uncached
 from ..workflow import read_workflow
 from .connection import add_workflow_flags, connected, count, prepared
 from .run import OUTPUT_PARENT

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..api.client import Prompt
-from .variants import LEARN, before_samplers, reseeded
+from ..graphs.values import reseeded
+from .variants import LEARN, before_samplers
 
 QUEUES, FIRST_SEED_OFFSET = 4, 1000
 

@@ -17,10 +17,11 @@ from ..compare.results import Result, read_result
 from ..console import say
 from ..errors import HarnessError, ServerGone, WorkflowFailed
 from ..graphs.edits import feeding
+from ..graphs.values import reseeded
 from ..media.fidelity import AUDIO_SUFFIXES
 from ..runner import PROFILES, work
 from .learning import learning_prompts, profile_name
-from .variants import PROFILE, Variant, applied, reseeded, timed, uncached
+from .variants import PROFILE, Variant, applied, timed, uncached
 
 IDENTICAL_DB = 100.0  # stands for infinity in tables and plots
 LEAST_TIMING_NOISE = 0.1

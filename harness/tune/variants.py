@@ -9,6 +9,7 @@ from typing import Any
 from ..api.client import Prompt
 from ..errors import HarnessError
 from ..graphs.edits import CACHE_NODES, bypassed, is_link
+from ..graphs.values import sources
 
 AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
 PROFILE, LEARN = "Auto Cache with a profile", "SlipstreamLearnProfile"
@@ -25,8 +26,6 @@ EVERY_CACHE = {*CACHE_NODES, *NODES.values(), LEARN, MEASURE, "DemoInputCopy"}
 METHODS = (*NODES, FEWER, MULTISTEP)
 SPEEDUPS, PROFILE_SPEEDUPS = (1.5, 2, 3, 4), (1.5, 2, 3, 4, 5, 6)
 STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")
-# The inputs through which primitives, switches and math nodes pass a value on.
-PASSES_ON = re.compile(r"value|int|number|on_true|on_false|values\.\w+|any_\d+")
 TO_THE_END = 10000  # KSamplerAdvanced's end_at_step
 TIMING = "SlipstreamStepTiming"
 
@@ -94,22 +93,12 @@ def before_samplers(
     return prompt | added
 
 
-def reseeded(prompt: Prompt, offset: int) -> Prompt:
-    prompt = copy.deepcopy(prompt)
-    seeds = _sources(prompt, ("seed", "noise_seed"), int)
-    if offset and not seeds:
-        raise HarnessError("The workflow has no seed or noise_seed value to vary. Pass --seeds 1.")
-    for key, name in seeds:
-        prompt[key]["inputs"][name] += offset
-    return prompt
-
-
 def _fewer_steps(prompt: Prompt, speedup: float, multistep: bool) -> Prompt:
     prompt = copy.deepcopy(prompt)
-    manual = _sources(prompt, ("sigmas",), str)
-    if not manual and not _sources(prompt, ("steps",), int):
+    manual = sources(prompt, ("sigmas",), str)
+    if not manual and not sources(prompt, ("steps",), int):
         raise HarnessError("The workflow has no `steps` value or list of sigmas to lower.")
-    for key, name in _sources(prompt, STEP_INPUTS, int):
+    for key, name in sources(prompt, STEP_INPUTS, int):
         if 0 < (steps := prompt[key]["inputs"][name]) < TO_THE_END:
             prompt[key]["inputs"][name] = max(1, int(steps / speedup))
     for key, name in manual:
@@ -118,20 +107,6 @@ def _fewer_steps(prompt: Prompt, speedup: float, multistep: bool) -> Prompt:
         steps = max(1, int(last / speedup))
         kept = (sigmas[round(step * last / steps)] for step in range(steps + 1) if last > 0)
         prompt[key]["inputs"][name] = ", ".join(kept) or prompt[key]["inputs"][name]
-    for key, name in _sources(prompt, ("sampler_name",), str) if multistep else ():
+    for key, name in sources(prompt, ("sampler_name",), str) if multistep else ():
         prompt[key]["inputs"][name] = "res_multistep"
     return prompt
-
-
-def _sources(prompt: Prompt, names: tuple[str, ...], kind: type) -> set[tuple[str, str]]:
-    """The node and input at which each value of these names is typed in, following links."""
-    pending = [(key, name) for key in prompt for name in names]
-    seen: set[tuple[str, str]] = set()
-    while pending:
-        key, name = place = pending.pop()
-        value = prompt[key]["inputs"].get(name)
-        if place not in seen and is_link(value) and value[0] in prompt:
-            inputs = prompt[value[0]]["inputs"]
-            pending += [(value[0], name) for name in inputs if PASSES_ON.fullmatch(name)]
-        seen.add(place)
-    return {(key, name) for key, name in seen if type(prompt[key]["inputs"].get(name)) is kind}

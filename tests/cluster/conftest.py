@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from environments.hosts import Host, NoNamespaces, join, two_hosts
 from slipstream.harness.host import PACK_ROOT
-from support.hosts import Host, NoNamespaces, join, two_hosts
 
 
 @dataclass

@@ -5,10 +5,10 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+from environments.hosts import wait_until
 from slipstream.harness.batch.on_ray import of_the_commonest_kind
 from slipstream.harness.tune.variants import PROFILE
 from support.graphs import WORKFLOWS
-from support.hosts import wait_until
 
 FLUX = [WORKFLOWS / "flux_teacache.json", "--demo-models", "--devices", "ray:cpu,cpu"]
 FLUX += ["--set", "EmptySD3LatentImage.batch_size=1"]
@@ -49,7 +49,7 @@ def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path)
     second = results_in(tmp_path / "runs")
     assert len(second) == 9 and all(second[name] == result for name, result in first.items())
     wait_until(
-        lambda: not any("main.py" in " ".join(p.cmdline()) for p in cluster.other.processes()), 30
+        lambda: not any("launch.py" in " ".join(p.cmdline()) for p in cluster.other.processes()), 30
     )
 
 
@@ -58,7 +58,7 @@ def test_tune_gives_every_host_the_profile_that_they_learned(cluster, tmp_path):
     code, printed = slipstream("tune", *FLUX, *options, "--method", PROFILE)
     assert code == 0, printed
     runs = [result["runs"][0] for result in results_in(tmp_path / "trials").values()]
-    assert sorted(run["learning"]["pictures"] for run in runs if run["learning"]) == [1, 2, 3, 4]
+    assert sorted(run["learning"]["pictures"] for run in runs if "learning" in run) == [1, 2, 3, 4]
     messages = [run["cache"]["message"] for run in runs if run["cache"]]
     assert len(messages) > 4 and all("(profile 'tune-" in message for message in messages)
 

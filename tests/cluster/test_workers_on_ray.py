@@ -10,13 +10,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from environments.hosts import wait_until
 from slipstream.harness.demo.swap import DEMO_SERVER
 from slipstream.harness.errors import HarnessError
 from slipstream.harness.host import PACK_ROOT, Host
 from slipstream.harness.media.fidelity import psnr, result_frames
 from slipstream.harness.runner import run_prompt
 from slipstream.harness.server import ServerOptions, running_server
-from support.hosts import wait_until
 from support.parallel import model_file
 from support.vaes import vae_file
 

@@ -15,8 +15,9 @@ import subprocess
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 
-from support.hosts import LINK, direct_link, ip, join, two_hosts
+from environments.hosts import LINK, direct_link, ip, join, two_hosts
 
 TUNSETIFF, TUN_WITHOUT_HEADER, DELAY = 0x400454CA, 0x1001, 0.001
 BENCHMARK = ["benchmark", "--devices", "ray:cpu,cpu", "--part", "traffic"]
@@ -29,7 +30,8 @@ def forward(ends):
         for end in select.select(ends, [], [], timeout)[0]:
             waiting.append((time.monotonic() + DELAY, ends[end == ends[0]], os.read(end, 65536)))
         while waiting and waiting[0][0] <= time.monotonic():
-            os.write(*waiting.popleft()[1:])
+            with suppress(OSError):  # while the other end is not up yet
+                os.write(*waiting.popleft()[1:])
 
 
 def slow_link(head, other, stack):

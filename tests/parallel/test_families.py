@@ -13,6 +13,17 @@ from support.parallel_jobs import JOBS
 from support.zoo import ZOO, SpecimenFile, specimen_model
 
 every_job = pytest.mark.parametrize("job", JOBS, ids=str)
+LAST_JOBS = {ZOO[job.model].config: job for job in JOBS}.values()
+a_job_for_each_class = pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(
+            job, marks=[] if any(job is each for each in LAST_JOBS) else pytest.mark.thorough
+        )
+        for job in JOBS
+    ],
+    ids=str,
+)
 VARIANTS = {  # what to add, and the fewest steps in which it skips one
     "plain": (lambda model: model, 2),
     "TeaCache": (teacache, 4),
@@ -59,13 +70,13 @@ def test_ring_on_three_ranks(three, job):
     assert_same(job, three, VARIANTS, layout="ring")
 
 
-@every_job
+@a_job_for_each_class
 @pytest.mark.parametrize("weights", ["sharded", "tensor_parallel"])
 def test_divided_weights_on_two_ranks(two, job, weights):
     assert_same(job, two, ["plain", "TeaCache"], weights=weights)
 
 
-@every_job
+@a_job_for_each_class
 @pytest.mark.parametrize(
     "settings",
     [{"weights": "sharded", "layout": "hybrid"}, {"weights": "tensor_parallel"}],

@@ -4,6 +4,7 @@ import comfy.ldm.modules.attention
 import comfy.sd
 import pytest
 import torch
+from comfy import model_management as management
 from comfy_extras.nodes_nag import NAGuidance
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT, SkipLayerGuidanceDiTSimple
 from comfy_extras.nodes_torch_compile import TorchCompileModel
@@ -150,3 +151,18 @@ def test_another_packs_option_is_refused_only_if_the_model_reads_it():
     assert_close(job(with_option(model, "ExtraOptions")), job(alone("wan")))
     with pytest.raises(Exception, match="the option 'rope_options', which this model reads"):
         job(with_option(model, "rope_options"))
+
+
+def test_a_node_that_loads_the_models_again_in_mid_run_leaves_the_caches_alone():
+    """As a ControlNet does once it has used its VAE."""
+
+    def as_control_net(step, *_):
+        if step == 2:
+            management.load_models_gpu(management.loaded_models(only_currently_used=True))
+
+    ours, expected = (
+        job(cache_dit(model), 7, callback=as_control_net)
+        for model in (spread("wan", **RING), alone("wan"))
+    )
+    assert ours.reused_steps == expected.reused_steps != []
+    assert_close(ours, expected)

@@ -5,6 +5,7 @@ import nodes
 import pytest
 import torch
 
+from slipstream.nodes import parallel_vae_loader
 from slipstream.nodes.encode_cache import EncodeCache
 from slipstream.nodes.parallel_vae_loader import ParallelVAELoader
 from slipstream.runtime.parallel.host.workers import Workers
@@ -34,8 +35,9 @@ def ranks_used(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "pool", "rows"),
     [
-        *(("flux", "two", 7), ("flux", "four", 9), ("flux2", "two", 5)),
-        *(("wan", "two", 7), ("wan", "three", 8), ("wan", "four", 11)),
+        *(("flux", "two", 7), ("wan", "two", 7), ("wan", "three", 8), ("wan", "four", 11)),
+        pytest.param("flux", "four", 9, marks=pytest.mark.thorough),
+        pytest.param("flux2", "two", 5, marks=pytest.mark.thorough),
         pytest.param("wan22", "two", 5, marks=pytest.mark.thorough),  # a file of 2.8 GB
     ],
 )
@@ -93,3 +95,10 @@ def test_it_says_why_it_loads_plainly(kind, devices, why):
     (note,) = result.ui["slipstream_note"]
     assert note.startswith("Loaded plainly") and why in note
     assert torch.equal(decoded(result[0]), decoded(whole_vae(kind)))
+
+
+def test_auto_without_nccl_loads_plainly(monkeypatch):
+    monkeypatch.setattr(parallel_vae_loader, "gpu_count", lambda: 2)
+    monkeypatch.setattr(parallel_vae_loader, "has_nccl", lambda: False)
+    (note,) = ParallelVAELoader.execute(vae_file("wan")).ui["slipstream_note"]
+    assert note.startswith("Loaded plainly") and "no NCCL" in note

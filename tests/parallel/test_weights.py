@@ -7,6 +7,7 @@ import comfy.model_management
 import nodes
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.host.remote import RemoteModel
@@ -136,7 +137,7 @@ def memory(monkeypatch):
     def have(ram, vram):
         found = [Memory(int(ram * size), vram and int(vram * size))] * 2
         monkeypatch.setattr(
-            RemoteModel, "_machines", lambda self: replace(machines(self), memory=found)
+            RemoteModel, "_machines", lambda self, **_: replace(machines(self), memory=found)
         )
 
     return have
@@ -190,3 +191,40 @@ def test_unloading(weights):
     assert model.loaded_size() == 0
     assert model.model.remote.workers.run(in_workers.models_with_weights, 60) == [0, 0]
     assert job(model).equals(first)
+
+
+def test_the_gather_that_gpus_without_nccl_take():
+    model = spread("wan_2_heads", weights="sharded")
+    first = job(model)
+    model.model.remote.workers.run(in_workers.gather_as_without_nccl, 60)
+    assert job(model).equals(first)
+
+
+@pytest.mark.parametrize("weights", MODES)
+def test_a_model_that_made_room_for_another_comes_back_with_its_lora(weights):
+    model = patches.lora(spread("wan_2_heads", weights=weights))
+    first, run = job(model), model.model.remote.workers.run
+
+    def evicted(executor, *args, **kwargs):
+        prepared = executor(*args, **kwargs)
+        run(in_workers.fill_the_device, 60)
+        assert run(in_workers.models_with_weights, 60) == [0, 0]
+        return prepared
+
+    assert job(patches.wrapped(model, evicted, WrappersMP.PREPARE_SAMPLING)).equals(first)
+
+
+def test_workers_that_lack_the_ram_to_offload_let_go_instead(memory):
+    model = spread("wan")
+    job(model)
+    memory(0.1, None)
+    size = model.loaded_size()
+    assert model.partially_unload(model.offload_device, size // 3) == size
+
+
+def test_what_sampling_needs_of_a_card_counts_against_ram(memory):
+    memory(1.5, 2.0)
+    model = spread("wan", weights="sharded")
+    memory(1.0, 2.0)  # enough for two gathered blocks each, and not for the shares too
+    with pytest.raises(ValueError, match="2 workers would need"):
+        sample(model, 1, empty_latent(model, side=256))

@@ -52,3 +52,11 @@ def has_process_group(worker):
 
 def graphs_compiled(worker):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def gather_as_without_nccl(worker):
+    _last_loaded(worker)._is_through_ram = True
+
+
+def fill_the_device(worker):
+    worker._make_room(float("inf"))

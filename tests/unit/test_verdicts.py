@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from slipstream.harness.cli import run_command
+from slipstream.harness.graphs.values import reseeded
 from slipstream.harness.tune.findings import fastest
 from slipstream.harness.tune.sweep import Score
-from slipstream.harness.tune.variants import FEWER, Variant, applied, reseeded
+from slipstream.harness.tune.variants import FEWER, Variant, applied
 from support.graphs import SAMPLES
 
 

@@ -125,11 +125,13 @@ def ram_needed(weights: str, model: ModelDescription, holders: int, vram: int | 
     return share + WORKING_BLOCKS * model.block_size
 
 
-def check_ram(arrangement: Arrangement, model: ModelDescription, machines: Machines) -> None:
-    holders = arrangement.holders.lane_size
-    if lack := machines.lack_of_ram(
-        ram_needed(arrangement.weights, model, holders, machines.vram())
-    ):
+def check_ram(
+    arrangement: Arrangement, model: ModelDescription, machines: Machines, reserve: float = 0
+) -> None:
+    """`reserve` is what each card keeps free for sampling."""
+    holders, vram = arrangement.holders.lane_size, machines.vram()
+    vram = None if vram is None else max(0, vram - int(reserve))
+    if lack := machines.lack_of_ram(ram_needed(arrangement.weights, model, holders, vram)):
         remedy = (
             "Set weights to 'sharded', or use a file that has this weight_dtype already"
             if arrangement.weights == REPLICATED

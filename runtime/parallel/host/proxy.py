@@ -5,9 +5,11 @@ find every shape that they look for. The server is never a rank: a mismatched co
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import comfy.model_management
+import comfy.sampler_helpers
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
@@ -51,7 +53,7 @@ class ParallelPatcher(ModelPatcher):
         self.unpatch_model(unpatch_weights=False)  # object patches, which stay in the host
         self.patch_model(load_weights=False)
         before = self.loaded_size()
-        # The workers leave free what ComfyUI meant to leave free for sampling.
+        # What ComfyUI meant to leave free for sampling.
         reserve = max(0, comfy.model_management.get_free_memory(device_to) - extra_memory)
         self.model.remote.load(self, reserve)
         self.model.device = device_to
@@ -90,6 +92,21 @@ class ParallelPatcher(ModelPatcher):
         refuse("saving, since its weights are in other processes", "Remove the save node")
 
 
+def _before_sampling(
+    executor: Callable[..., object],
+    patcher: ModelPatcher,
+    shape: object,
+    conds: object,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    if remote := getattr(patcher.model, "remote", None):
+        remote.end_run()  # one that failed before ComfyUI could clean up after it
+        # ComfyUI leaves no room itself where it has no card, or under --highvram.
+        remote.least_reserve = comfy.sampler_helpers.estimate_memory(patcher, shape, conds)[1]
+    return executor(patcher, shape, conds, *args, **kwargs)
+
+
 def load_in_workers(file: ModelFile, devices: tuple[str, ...], settings: Settings) -> ModelPatcher:
     if devices != (RAY_GPU,):  # of which only the cluster knows the number
         settings.check(len(devices))  # before any worker starts
@@ -102,5 +119,6 @@ def load_in_workers(file: ModelFile, devices: tuple[str, ...], settings: Setting
     remote.model.device = torch.device("cpu")
     patcher = ParallelPatcher(remote.model, device, remote.model.device)
     patcher.add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, split_conds)
+    patcher.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, _before_sampling)
     remote.patcher = weakref.ref(patcher)
     return with_method(patcher, ParallelMethod())

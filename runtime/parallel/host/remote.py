@@ -39,6 +39,7 @@ class RemoteModel:
     def __init__(self, pool: Pool, file: ModelFile, settings: Settings) -> None:
         self.path, self.settings, self.loaded_size = file.path, settings, 0
         self._pool, self._file, self._number = pool, file, pool.new_number(self)
+        self.least_reserve = 0.0  # for sampling, on one device
         self._compile: Compile | None = None
         self._unwidened: dict[str, torch.Size] = {}
         self._unanswered = 0  # the lanes of CFG parallel ask at the same time
@@ -81,8 +82,10 @@ class RemoteModel:
         file = replace(file, path=portable_path(file.path))
         return self._run(partial(Worker.open, model=self._number, file=file))
 
-    def _machines(self) -> Machines:
-        return Machines(self.workers.ranks, self._run(Worker.memory))
+    def _machines(self, interruptible: bool = True) -> Machines:
+        timeout = self.settings.timeout
+        memory = self.workers.run(Worker.memory, timeout, None, interruptible, loads=interruptible)
+        return Machines(self.workers.ranks, memory)
 
     def _arrange(self) -> None:
         machines = self._machines()
@@ -104,6 +107,7 @@ class RemoteModel:
         return results
 
     def load(self, patcher: ModelPatcher, reserve: float) -> None:
+        """A ControlNet may ask for this in mid-run too."""
         if not self._is_open:
             try:
                 self._open()
@@ -111,11 +115,12 @@ class RemoteModel:
             except BaseException:
                 self.workers.close()  # or the next prompt would take the file for open
                 raise
-        elif not self.loaded_size:
-            self._pool.started(self._number, self.settings.timeout)
-            check_ram(self.arrangement, self.description, self._machines())
-        self.end_run()  # one that failed before ComfyUI could clean up after it
         model, arrangement = self._number, self.arrangement
+        token_shares = arrangement.holders.ulysses * arrangement.holders.ring
+        reserve = max(reserve, self.least_reserve) / token_shares
+        if not self.loaded_size:
+            self._pool.started(self._number, self.settings.timeout)
+            check_ram(arrangement, self.description, self._machines(), reserve)
         settings = patcher.model_options.get(SETTINGS)
         self._compile = block_compiler(settings) if settings else None
         if self._patches != patcher.patches_uuid:
@@ -144,6 +149,8 @@ class RemoteModel:
             # ComfyUI unloads outside prompts too, where an error would end its queue. A failure
             # has stopped the workers, which frees everything.
             with suppress(WorkerError):
+                if amount and self._machines(interruptible=False).lack_of_ram(2 * int(amount)):
+                    amount = None  # each worker would keep a copy of what it offloads
                 unload = partial(Worker.unload, model=self._number, amount=amount)
                 left = self.workers.run(unload, self.settings.timeout, interruptible=False)
                 are_alike = all(left) or not any(left)

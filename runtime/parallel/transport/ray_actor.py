@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from ...cluster import folders_here, software
+from ...cluster import folders_here, software, take_share_of_cores
 from .start_worker import import_transport
 
 # NCCL finds the direct way between two cards only if each process sees both.
@@ -20,6 +20,7 @@ class WorkerActor:
     def place(self) -> dict[str, Any]:
         import ray
 
+        take_share_of_cores(ray)
         self._host = ray.util.get_node_ip_address()
         device, visible = "cpu", os.environ.get("CUDA_VISIBLE_DEVICES")
         for gpu in ray.get_gpu_ids():

@@ -90,7 +90,7 @@ class Operations(comfy.ops.manual_cast):
 
         def _load_from_state_dict(self, weights: Options, prefix: str, *args: Any) -> None:
             key = f"{prefix}weight"
-            if stored := key in weights and vars(weights[key]).pop(STORED, None):
+            if stored := key in weights and weights[key].__dict__.pop(STORED, None):
                 self.weight, self.gguf_type = Parameter(stored[0], requires_grad=False), stored[1]
                 weights = {**weights, key: self.weight}  # torch does not copy a tensor onto itself
             torch.nn.Module._load_from_state_dict(self, weights, prefix, *args)
@@ -116,7 +116,7 @@ class GgufPatcher(ModelPatcher):
 
     def load(self, *args: Any, **kwargs: Any) -> None:
         for path, layer in self.model.named_modules():
-            if getattr(layer, "gguf_type", None) and layer.weight is not None:
+            if getattr(layer, "gguf_type", None) and layer.weight.numel():  # else it is sharded
                 layer.patches = tuple(self.patches.get(f"{path}.weight", ()))
         super().load(*args, **kwargs)
 

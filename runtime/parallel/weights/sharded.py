@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from comfy.model_patcher import ModelPatcher
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
-from torch.nn import Module, ModuleList
+from torch.nn import Module, ModuleList, Parameter
 
 from ...models.twins import linear_layers
+from ..devices import has_nccl
 from .files import inner_tensors, loaded_bytes, settle, unmap
 from .replicated import ReplicatedWeights
 
@@ -59,6 +60,7 @@ class Unit:
     def __init__(self, layers: list[Any], rank: int, ranks: int, device: torch.device) -> None:
         """Takes the weights out of the layers. It reads only this rank's bytes of them."""
         self.weights, end = [], 0
+        self._absent = Parameter(torch.empty(0), requires_grad=False)  # older ComfyUI fails on None
         for layer in layers:
             places = {}
             for name, tensor in inner_tensors(layer.weight).items():
@@ -79,7 +81,7 @@ class Unit:
 
     def attach(self, gathered: torch.Tensor | None) -> None:
         for packed in self.weights:
-            view: Any = None if gathered is None else packed.view(gathered)
+            view: Any = self._absent if gathered is None else packed.view(gathered)
             packed.layer._parameters["weight"] = view
 
 
@@ -90,16 +92,22 @@ def _assembler(weight: Any) -> Callable[[dict[str, torch.Tensor]], torch.Tensor]
     return lambda parts: kind.__tensor_unflatten__(parts, *about)
 
 
+def _once_done(work: Any, result: torch.Tensor) -> torch.Tensor:
+    work.wait()
+    return result
+
+
 class ShardedWeights(ReplicatedWeights):
     """At most two units are whole at a time: the one in use, and the next block."""
 
     def __init__(self, patcher: ModelPatcher, group: dist.ProcessGroup, reserve: float) -> None:
         device, network = patcher.load_device, patcher.model.diffusion_model
         self._mesh, self._device = DeviceMesh.from_group(group, device.type), device
+        self._group, self._is_through_ram = group, device.type == "cuda" and not has_nccl()
         self._units: dict[int, Unit] = {}  # by the id of its module
         self._in_use: Unit | None = None
         self._expected: Unit | None = None
-        self._ahead: tuple[Unit, Any] | None = None
+        self._ahead: tuple[Unit, Callable[[], torch.Tensor]] | None = None
         sizes = {path: unit_bytes(module) for path, module in units_of(network)}
         self._workspace = 2 * max(sizes.values())
         for path, module in units_of(network):
@@ -161,17 +169,22 @@ class ShardedWeights(ReplicatedWeights):
             else:
                 arriving = self._gather(unit)
             with self.timing():
-                unit.attach(arriving.wait() if hasattr(arriving, "wait") else arriving)
+                unit.attach(arriving())
             self._in_use = unit
         if self._expected:
             self._ahead, self._expected = (self._expected, self._gather(self._expected)), None
 
-    def _gather(self, unit: Unit) -> Any:
-        """Starts it, and returns torch's tensor that is still arriving."""
+    def _gather(self, unit: Unit) -> Callable[[], torch.Tensor]:
+        """Starts it, and returns what waits for it."""
         share = unit.share.to(self._device)
+        if self._is_through_ram:  # gloo crashes on DTensor's gather of CUDA tensors
+            whole = share.new_empty(self._group.size(), len(share))
+            work = dist.all_gather(list(whole), share, self._group, async_op=True)
+            return partial(_once_done, work, whole.flatten())
         with torch.inference_mode(False), torch.no_grad():  # in inference mode, DTensor waits
             sharded = DTensor.from_local(share, self._mesh, [Shard(0)], run_check=False)
-            return sharded.redistribute(placements=[Replicate()], async_op=True).to_local()
+            arriving = sharded.redistribute(placements=[Replicate()], async_op=True).to_local()
+        return getattr(arriving, "wait", lambda: arriving)
 
     def _release(self) -> None:
         if self._in_use:

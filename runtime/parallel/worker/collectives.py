@@ -29,8 +29,10 @@ def all_to_all(
     """Each rank gets its `sizes` values of `sent`. The result holds `shapes`, flat and in turn."""
     counts, width = [math.prod(shape) for shape in shapes], sent.element_size()
     received = sent.new_empty(sum(counts))
-    splits = ([count * width for count in each] for each in (counts, sizes))
-    work = dist.all_to_all_single(as_bytes(received), as_bytes(sent), *splits, group, True)
+    incoming, outgoing = ([count * width for count in each] for each in (counts, sizes))
+    work = dist.all_to_all_single(
+        as_bytes(received), as_bytes(sent), incoming, outgoing, group, True
+    )
     return lambda: _after(work, received)
 
 

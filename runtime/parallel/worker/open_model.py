@@ -1,6 +1,7 @@
 """A model that a worker has open. Any change of patches or of placement starts from its file."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,10 +28,13 @@ class OpenModel:
     compute_dtype: torch.dtype | None = None
     weights: ReplicatedWeights | None = None
     shapes: dict[str, torch.Size] = field(default_factory=dict)
+    size: int = 0
+    load_again: Callable[[], object] | None = None  # as the host last asked
 
     def description(self, device: torch.device) -> ModelDescription:
         model, management = self.file.mapped().model, comfy.model_management
         parameters, layers = list(model.parameters()), list(model.modules())
+        self.size = sum(map(loaded_bytes, parameters))
         formats = {getattr(layer, "quant_format", None) for layer in layers}
         formats |= {"GGUF" for layer in layers if getattr(layer, "gguf_type", None)}
         possible = {
@@ -43,7 +47,7 @@ class OpenModel:
             config_fields={
                 k: v for k, v in vars(model.model_config).items() if k not in MADE_BY_HOST
             },
-            size=sum(map(loaded_bytes, parameters)),
+            size=self.size,
             converted_size=sum(loaded_bytes(p) for p in parameters if hasattr(p, WANTED_DTYPE)),
             block_size=max(unit_bytes(unit) for _, unit in units_of(model.diffusion_model)),
             quantisations=frozenset(filter(None, formats)),

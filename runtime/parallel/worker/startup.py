@@ -24,6 +24,7 @@ class Startup:
     def start(self) -> "Worker":
         device = torch.device(self.device)
         vars(args).update(self.flags, cpu=device.type == "cpu", cuda_malloc=False)
+        args.highvram = args.gpu_only = False  # they would put a whole model on each card at once
         if device.type == "cuda":
             torch.cuda.set_device(device)
         elif sys.platform == "linux":

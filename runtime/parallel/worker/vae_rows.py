@@ -88,12 +88,11 @@ class Rows:
         channels = x.shape[1] // norm.num_groups
         count = channels * math.prod(x.shape[2:]) * sum(self._rows) / self._rows[self._rank]
         mean, square = (sums / count).repeat_interleave(channels, 1)
-        statistics = mean.float(), (square - mean.square()).clamp(min=0).float()
-        weights = (each.to(statistics[0]).repeat(len(x)) for each in (norm.weight, norm.bias))
+        mean, variance = mean.float(), (square - mean.square()).clamp(min=0).float()
+        weight, bias = (each.to(mean).repeat(len(x)) for each in (norm.weight, norm.bias))
         flat = x.reshape(1, -1, *x.shape[2:])  # batch norm takes given statistics, in one pass
-        return torch.nn.functional.batch_norm(flat, *statistics, *weights, eps=norm.eps).reshape(
-            x.shape
-        )
+        normed = torch.nn.functional.batch_norm(flat, mean, variance, weight, bias, eps=norm.eps)
+        return normed.reshape(x.shape)
 
     def _attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         """Of this rank's positions to all. Each is (batch, channels, rows, columns)."""

@@ -1,6 +1,7 @@
 """What a worker process does. Each public method is a command from the host."""
 
 from dataclasses import replace
+from functools import partial
 
 import comfy.model_management
 import torch
@@ -13,7 +14,7 @@ from ...cluster import file_identity
 from ...models.shard_plan import ShardPlan
 from ...options import Options
 from ..constants import compact
-from ..layout import SHARDED, TENSOR_PARALLEL, Layout
+from ..layout import REPLICATED, SHARDED, TENSOR_PARALLEL, Layout
 from ..messages import ForwardAnswer, ForwardRequest, Loaded, Memory, ModelDescription
 from ..weights.files import ModelFile, VaeFile
 from ..weights.locations import local_path
@@ -66,7 +67,9 @@ class Worker:
     def load(self, model: int, how: str, layout: Layout, plan: ShardPlan, reserve: float) -> Loaded:
         """The ranks of one of the layout's lanes divide the weights, unless they replicate them."""
         entry = self._models[model]
+        entry.load_again = partial(self.load, model, how, layout, plan, reserve)
         if entry.weights is None:
+            self._make_room(entry.size / (1 if how == REPLICATED else layout.lane_size) + reserve)
             if how == SHARDED:
                 group = self._world.second_lane_group(layout)
                 entry.weights = ShardedWeights(entry.patcher(), group, reserve)
@@ -88,10 +91,18 @@ class Worker:
         comfy.model_management.soft_empty_cache()
         return entry.weights.on_device if entry and entry.weights else 0
 
+    def _make_room(self, needed: float) -> None:
+        """Drops idle models, whose files stay mapped. ComfyUI would copy them into RAM."""
+        for other in self._models.keys() - self._runs.keys():
+            if comfy.model_management.get_free_memory(self.device) < needed:
+                self.unload(other)
+
     def _weights(self, model: int) -> ReplicatedWeights:
-        weights = self._models[model].weights
-        assert weights is not None
-        return weights
+        entry = self._models[model]
+        if entry.weights is None and entry.load_again:  # it made room for another
+            entry.load_again()
+        assert entry.weights is not None
+        return entry.weights
 
     def call(self, model: int, path: str, arguments: tuple[tuple[object, ...], Options]) -> object:
         """One module of the network, outside a model call. Every rank must take part."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from slipstream.harness.batch import on_ray
 from slipstream.harness.cli import run_command
 from support.graphs import WORKFLOWS, node_id, offline_comfy_cli, ui_on_demo_models
 
@@ -144,3 +145,46 @@ def test_comfy_run_runs_our_workflows(server, example, tmp_path, name):
     (entry,) = (entry for key, entry in server.client.get("/history").items() if key not in before)
     (report,) = entry["outputs"][node_id(swapped, "SlipstreamTimingReport")]["slipstream_report"]
     assert report["runs"][0]["calls_reused"] > 0
+
+
+def test_many_workflows_and_seeds_go_on_after_a_failure_and_resume(
+    server, capsys, monkeypatch, example, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    good = example("flux_teacache", "KSampler.steps=2", "EmptySD3LatentImage.batch_size=1")
+    bad = json.loads(json.dumps(good).replace("demo_flux", "missing"))
+    for name, prompt in (("bad", bad), ("good & $(x)", good)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(prompt))
+
+    def run(seeds):
+        arguments = [
+            "run",
+            "bad.json",
+            "good & $(x).json",
+            "--seeds",
+            str(seeds),
+            "--output",
+            "out",
+        ]
+        code = run_command([*arguments, "--url", server.client.url, "--json"])
+        return code, json.loads(capsys.readouterr().out)["results"]
+
+    code, results = run(2)
+    assert code == 1
+    assert ["missing" in (result["error"] or "") for result in results] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    saved = [Path(result["folder"], "run.json").read_bytes() for result in results[2:]]
+    seeds = [json.loads(text)["runs"][0]["settings"]["seed"] for text in saved]
+    assert seeds[1] == seeds[0] + 1
+    again = [Path(result["folder"], "run.json").read_bytes() for result in run(3)[1][3:]]
+    assert again[:2] == saved and len(again) == 3
+
+
+def test_devices_without_ray_gives_the_command(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(on_ray, "find_spec", lambda name: None)
+    assert run_command(["run", str(FLUX), "--devices", "ray", "--output", str(tmp_path)]) == 1
+    assert '-m pip install "ray>=2.52"' in capsys.readouterr().err

@@ -8,8 +8,9 @@ import pytest
 from slipstream.harness.errors import HarnessError
 from slipstream.harness.graphs.conversion import converted
 from slipstream.harness.graphs.edits import feeding
+from slipstream.harness.graphs.values import reseeded
 from slipstream.harness.tune.ui_workflow import structure_of, with_variant
-from slipstream.harness.tune.variants import AUTO, MULTISTEP, Variant, applied, reseeded, uncached
+from slipstream.harness.tune.variants import AUTO, MULTISTEP, Variant, applied, uncached
 from support.page import ComfyPage
 from support.templates import loadable_templates
 
