@@ -15,7 +15,8 @@ args.cpu = True
 import comfy_config.config_parser, nodes
 before = set(sys.modules)
 assert asyncio.run(nodes.load_custom_node(sys.argv[2]))
-print(*{name.split(".")[0] for name in set(sys.modules) - before if sys.argv[2] not in name})
+ours = sys.argv[2].replace(".", "_x_")  # as ComfyUI names a pack
+print(*{name.split(".")[0] for name in set(sys.modules) - before if ours not in name})
 """
 
 

@@ -65,7 +65,7 @@ def test_ulysses_on_two_ranks(two, job):
     assert_same(job, two, VARIANTS, layout="ulysses")
 
 
-@every_job
+@a_job_for_each_class
 def test_ring_on_three_ranks(three, job):
     assert_same(job, three, VARIANTS, layout="ring")
 

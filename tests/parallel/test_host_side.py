@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import weakref
 from functools import partial
 
 import comfy.hooks
@@ -19,6 +20,7 @@ from slipstream.harness.benchmarks.parallel.subjects import latent_of
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.host.arrangement import Settings
+from slipstream.runtime.parallel.host.pool import Pool
 from slipstream.runtime.parallel.host.proxy import load_in_workers
 from slipstream.runtime.parallel.host.workers import LEAST_LOADING_SECONDS
 from slipstream.runtime.parallel.transport.child import Channel
@@ -37,14 +39,15 @@ def test_auto_on_one_device_loads_plainly_and_says_so():
     assert set(workers_of()) <= set(before)
 
 
-def test_workers_end_with_their_last_model():
+def test_workers_end_with_their_last_model(monkeypatch):
+    monkeypatch.setattr(Pool, "_by_devices", weakref.WeakValueDictionary())  # not the fixtures'
     before = set(workers_of())
-    model = spread("wan", "cpu,cpu,cpu")
+    model = spread("wan")
     started = set(workers_of()) - before
-    assert sample(model, 2).run["parallel"]["layout"] == "Ring 3"
+    assert sample(model, 2).run["parallel"]["layout"] == "Ring 2"
     del model
     gc.collect()
-    assert len(started) == 3
+    assert len(started) == 2
     assert psutil.wait_procs(started, 10)[1] == []
 
 

@@ -199,7 +199,9 @@ class SpecimenFile(ModelFile):
 def job_for(name):
     """Keywords for `sample`."""
     specimen = ZOO[name]
-    latent = empty_latent(specimen_model(name))
+    latent = empty_latent(specimen_model(name), frames=1 if name == "Krea 2" else 2)
+    if name == "MiniMax H3":  # its format counts the audio's channels
+        latent = latent[:, :24]
     if specimen.audio:
         audio = torch.zeros(specimen.audio)
         latent = comfy.nested_tensor.NestedTensor((latent, audio))
