@@ -68,8 +68,8 @@ def main(arguments: list[str]) -> int:
         pytest(*in_process, "tests/unit"),
         pytest(*slowest),
         pytest("tests/cluster"),
-        *(pytest(f"--comfyui={version}", *on_older) for version in older),
         _mypy,
+        *(pytest(f"--comfyui={version}", *on_older) for version in older),
         _import_layers,
         pytest("tests/gpu"),
     ]

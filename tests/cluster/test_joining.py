@@ -23,6 +23,7 @@ def test_the_cause_is_named(cluster, monkeypatch, variable, value, message):
         spread("wan", "ray:cpu,cpu")
 
 
+@pytest.mark.thorough
 def test_workers_for_an_earlier_list_of_devices_make_way(cluster, monkeypatch):
     monkeypatch.setattr(pool, "SECONDS_UNTIL_RELEASE", 600)  # as if a prompt were running
     earlier = spread("wan", "ray:cpu,cpu").model.remote.workers

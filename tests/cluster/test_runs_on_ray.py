@@ -5,6 +5,8 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import pytest
+
 from environments.hosts import wait_until
 from slipstream.harness.batch.on_ray import of_the_commonest_kind
 from slipstream.harness.tune.variants import PROFILE
@@ -30,12 +32,13 @@ def results_in(folder):
     return {path.parent.name: json.loads(path.read_bytes()) for path in folder.glob("*/run.json")}
 
 
-def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path):
+@pytest.mark.parametrize("resume", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path, resume):
     def lose_a_host(line):
         if line.startswith("[2/"):
             cluster.other.kill()
 
-    command = ("run", *FLUX, "--set", "KSampler.steps=40", "--output", tmp_path)
+    command = ("run", *FLUX, "--set", "KSampler.steps=20", "--output", tmp_path)
     code, printed = slipstream(*command, "--seeds", 8, on_line=lose_a_host)
     cluster.rejoin()
     assert code == 0, printed
@@ -44,15 +47,17 @@ def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path)
     assert sorted(first) == sorted(path.name for path in (tmp_path / "runs").iterdir())
     seeds = sorted(result["runs"][0]["settings"]["seed"] for result in first.values())
     assert seeds == list(range(seeds[0], seeds[0] + 8))
-    code, printed = slipstream(*command, "--seeds", 9)
-    assert code == 0 and "8 of 9 runs are done already" in printed, printed
-    second = results_in(tmp_path / "runs")
-    assert len(second) == 9 and all(second[name] == result for name, result in first.items())
+    if resume:
+        code, printed = slipstream(*command, "--seeds", 9)
+        assert code == 0 and "8 of 9 runs are done already" in printed, printed
+        second = results_in(tmp_path / "runs")
+        assert len(second) == 9 and all(second[name] == result for name, result in first.items())
     wait_until(
         lambda: not any("launch.py" in " ".join(p.cmdline()) for p in cluster.other.processes()), 30
     )
 
 
+@pytest.mark.thorough
 def test_tune_gives_every_host_the_profile_that_they_learned(cluster, tmp_path):
     options = ("--set", "KSampler.steps=10", "--seeds", 2, "--min-psnr", 20, "--output", tmp_path)
     code, printed = slipstream("tune", *FLUX, *options, "--method", PROFILE)

@@ -126,7 +126,7 @@ def test_the_vae_shares_the_workers_and_unloading_releases_them(cluster, own, qu
     assert psnr(ours, pictures("auto")) > 60
 
 
-@pytest.mark.parametrize("harm", ["killed", "cut off"])
+@pytest.mark.parametrize("harm", [pytest.param("killed", marks=pytest.mark.thorough), "cut off"])
 def test_a_host_that_is_lost_in_mid_step(cluster, own, queue, harm):
     expected, harmed_at = queue(graph("auto"))[0], []
 

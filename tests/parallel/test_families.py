@@ -13,23 +13,22 @@ from support.parallel_jobs import JOBS
 from support.zoo import ZOO, SpecimenFile, specimen_model
 
 every_job = pytest.mark.parametrize("job", JOBS, ids=str)
-LAST_JOBS = {ZOO[job.model].config: job for job in JOBS}.values()
-a_job_for_each_class = pytest.mark.parametrize(
-    "job",
-    [
-        pytest.param(
-            job, marks=[] if any(job is each for each in LAST_JOBS) else pytest.mark.thorough
-        )
-        for job in JOBS
-    ],
-    ids=str,
-)
+LAST_JOBS = {ZOO[job.model].config: job for job in JOBS}  # one for each class
 VARIANTS = {  # what to add, and the fewest steps in which it skips one
     "plain": (lambda model: model, 2),
     "TeaCache": (teacache, 4),
     "Cache-DiT": (partial(cache_dit, threshold=1.0, warmup=1), 3),
     "Auto Cache": (auto_cache, 7),
 }
+
+
+def quick_for(jobs):
+    """Every job, but the others only with --thorough."""
+    quick = set(map(id, jobs))
+    cases = [
+        pytest.param(job, marks=[pytest.mark.thorough] * (id(job) not in quick)) for job in JOBS
+    ]
+    return pytest.mark.parametrize("job", cases, ids=str)
 
 
 def run(model, job, variant):
@@ -65,18 +64,18 @@ def test_ulysses_on_two_ranks(two, job):
     assert_same(job, two, VARIANTS, layout="ulysses")
 
 
-@a_job_for_each_class
+@quick_for(LAST_JOBS.values())
 def test_ring_on_three_ranks(three, job):
     assert_same(job, three, VARIANTS, layout="ring")
 
 
-@a_job_for_each_class
+@quick_for(LAST_JOBS.values())
 @pytest.mark.parametrize("weights", ["sharded", "tensor_parallel"])
 def test_divided_weights_on_two_ranks(two, job, weights):
     assert_same(job, two, ["plain", "TeaCache"], weights=weights)
 
 
-@a_job_for_each_class
+@quick_for(LAST_JOBS[config] for config in ("Flux", "WAN21_T2V", "LTXAV", "MiniMaxH3"))
 @pytest.mark.parametrize(
     "settings",
     [{"weights": "sharded", "layout": "hybrid"}, {"weights": "tensor_parallel"}],

@@ -47,7 +47,9 @@ def assert_same_as_loras_change(ours, theirs):
 
 @pytest.mark.parametrize("weights", MODES)
 @pytest.mark.parametrize("storage", ["fp32", "fp8", "scaled fp8", "weight_dtype fp8"])
-@pytest.mark.parametrize("kind", ["flux_3_heads", "wan_2_heads"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("flux_3_heads", marks=pytest.mark.thorough), "wan_2_heads"]
+)
 def test_fp8_and_loras(kind, storage, weights):
     path = quantised_file(kind, storage) if storage in ("fp8", "scaled fp8") else model_file(kind)
     dtype = "fp8_e4m3fn" if storage.startswith("weight") else "default"

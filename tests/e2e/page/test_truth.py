@@ -190,7 +190,7 @@ def test_the_loader_says_what_it_is_doing_and_drops_its_result_on_an_error(comfy
     comfy.set("EmptySD3LatentImage", "batch_size", 1)
     comfy.set(LOADER, "devices", "cpu,cpu")
     comfy.page.evaluate("app.queuePrompt(0)")
-    expect(comfy.panel(LOADER)).to_contain_text("Starting 2 workers")
+    expect(comfy.panel(LOADER)).to_contain_text("Starting the workers")
     expect(comfy.panel(LOADER)).to_contain_text("communicating", timeout=120_000)
     expect(comfy.panel(LOADER)).to_contain_text("2 workers (cpu, cpu) share each step")
     comfy.set(LOADER, "devices", "nonsense")
