@@ -1,5 +1,8 @@
 """Each way of holding the weights, with quantised files, LoRAs and too little memory."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -57,15 +60,42 @@ def test_fp8_and_loras(kind, storage, weights):
     assert_same_as_loras_change(ours, nodes.UNETLoader().load_unet(path.name, dtype)[0])
 
 
-@pytest.mark.parametrize("weights", ["replicated", "sharded"])
-def test_int8_weights(weights):
-    """Not under CFG parallel: int8 rounds activations, so in one process too batching shows."""
+@pytest.mark.thorough
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL's reproducible mode")
+def test_int8_equals_one_process_where_kernels_are_reproducible(request):
+    if os.environ.get("MKL_CBWR") != "AUTO,STRICT":  # MKL reads it once a process
+        command = [sys.executable, "-m", "pytest", "--thorough", request.node.nodeid]
+        command.append(f"--comfyui={request.config.host.root}")
+        environment = {**os.environ, "MKL_CBWR": "AUTO,STRICT"}
+        subprocess.run(command, cwd=request.config.rootpath, env=environment, check=True)
+        return
     path = quantised_file("wan_2_heads", "int8")
-    ours, theirs = (
-        loaded(path, weights=weights, layout="ulysses"),
-        nodes.UNETLoader().load_unet(path.name, "default")[0],
-    )
-    assert_same_as_loras_change(ours, theirs)
+    theirs = nodes.UNETLoader().load_unet(path.name, "default")[0]
+    for weights in ("replicated", "sharded"):
+        assert_same_as_loras_change(loaded(path, weights=weights, layout="ulysses"), theirs)
+
+
+def with_the_last_bit_changed(executor, x, *args, **kwargs):
+    return executor(x.nextafter(2 * x), *args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"layout": "ulysses"}, {"layout": "ulysses", "weights": "sharded"}, {"cfg_parallel": True}],
+    ids=str,
+)
+def test_int8_differs_only_as_one_process_does_from_itself(options):
+    """Rounding activations magnifies a last bit, and that bit depends on the CPU's kernels."""
+    path = quantised_file("wan_2_heads", "int8")
+    ours, theirs = loaded(path, **options), nodes.UNETLoader().load_unet(path.name, "default")[0]
+    results = []
+    for patch in (lambda model: model, patches.lora, partial(patches.lora, strength=0.3)):
+        result, expected = job(patch(ours)), job(patch(theirs))
+        bound = 2 * job(patches.wrapped(patch(theirs), with_the_last_bit_changed)).error(expected)
+        assert result.error(expected) < bound
+        assert all(other.error(expected) > bound for other in results)  # a lost LoRA would show
+        results.append(result)
+    assert job(ours).equals(results[0])
 
 
 @pytest.mark.parametrize("weights", ["replicated", "sharded"])
