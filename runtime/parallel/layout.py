@@ -8,6 +8,9 @@ from dataclasses import dataclass
 LAYOUTS = ("auto", "ulysses", "ring", "hybrid")
 REPLICATED, SHARDED, TENSOR_PARALLEL = "replicated", "sharded", "tensor_parallel"
 WEIGHTS = ("auto", REPLICATED, SHARDED, TENSOR_PARALLEL)
+# Of a tensor-parallel rank's work. Every rank repeats the rest: norms, modulation and launches.
+# On CPUs it was 0.3 to 0.6 near the length from which two ranks gain.
+DIVIDED_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Layout:
     @property
     def lane_size(self) -> int:
         return self.ulysses * self.ring * self.tensor
+
+    @property
+    def work_of_a_lane(self) -> float:
+        """What one device would do in a lane's place, as a multiple of a rank's work."""
+        return self.ulysses * self.ring * (1 + (self.tensor - 1) * DIVIDED_SHARE)
 
     def ranks(self, lane: int) -> range:
         return range(lane * self.lane_size, (lane + 1) * self.lane_size)

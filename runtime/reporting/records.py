@@ -41,7 +41,7 @@ class WorkerUse:
     layout: str | None  # None if the call never reached them
     peak_memory: dict[int, int]  # by rank
     elapsed_ms: float = 0.0
-    one_device_ms: float = 0.0  # at most, if its blocks divided perfectly
+    one_device_ms: float = 0.0  # an estimate
     tokens_a_rank: int | None = None  # where ranks share the tokens
     note: str | None = None
 

@@ -6,8 +6,10 @@ import torch
 from slipstream.runtime.parallel import constants
 from slipstream.runtime.parallel.devices import RAY_CPU, RAY_GPU, choose_devices
 from slipstream.runtime.parallel.host.arrangement import common_dtypes
-from slipstream.runtime.parallel.layout import choose_layout
+from slipstream.runtime.parallel.host.method import why_no_gain
+from slipstream.runtime.parallel.layout import Layout, choose_layout
 from slipstream.runtime.parallel.transport.local import worker_environment
+from slipstream.runtime.reporting.records import WorkerUse
 
 
 @pytest.mark.parametrize(
@@ -111,3 +113,20 @@ def test_workers_hold_a_bounded_number_of_constants():
         assert torch.equal(held[first], steady)
         assert held[second] == step
     assert len(held) == constants.MOST_CONSTANTS
+
+
+@pytest.mark.parametrize(
+    ("layout", "communication", "measured_speedup"),
+    [
+        (Layout(1, 1, 1, 2), 32, 0.76),
+        (Layout(1, 1, 1, 2), 24, 0.98),
+        (Layout(1, 1, 1, 2), 12, 1.61),
+        (Layout(1, 2, 1), 38, 0.66),
+        (Layout(1, 2, 1), 17, 1.37),
+    ],
+    ids=str,
+)
+def test_the_node_warns_of_the_benchmarks_losing_runs(layout, communication, measured_speedup):
+    one_device = (100 - communication) * layout.work_of_a_lane
+    use = WorkerUse(communication, str(layout), {}, 100, one_device)
+    assert bool(why_no_gain([use])) == (measured_speedup < 1)

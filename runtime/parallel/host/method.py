@@ -19,7 +19,7 @@ from ...sampling.timeline import Timeline
 # Under this many tokens, a GPU spends a layer's time on reading its weights, which every rank
 # does in full: an RTX 4090 computes 160 times and an H100 300 times for each byte that it reads.
 LEAST_TOKENS_A_RANK = 256
-LEAST_GAIN = 1.25  # as estimated below, which counts a call's fixed costs as if they divided
+LEAST_GAIN = 1.25  # as estimated, which counts a call's fixed costs as if they divided
 REMEDY = "It pays on larger pictures and longer videos, or with cfg_parallel."
 
 
@@ -56,7 +56,7 @@ class ParallelRun(MethodRun):
         text = f"{layout} on {', '.join(self.devices)} spent {share:.0%} of the time communicating."
         notes = [Note(note, True) for note in dict.fromkeys(use.note for use in uses) if note]
         if why := why_no_gain([use for use in uses if use.layout]):
-            notes.append(Note(f"{why}, so one device would be about as fast. {REMEDY}", True))
+            notes.append(Note(f"{why}, so one device may be as fast. {REMEDY}", True))
         return {
             "devices": list(self.devices),
             "layout": layout,

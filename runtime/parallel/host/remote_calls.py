@@ -36,7 +36,7 @@ class RemoteCall:
         communication_ms = max(0.0, elapsed_ms - computing_ms) / layout.lanes
         peaks = dict(zip(layout.ranks(lane), (a.peak_memory for a in answers), strict=True))
         first = answers[0]
-        times = (elapsed_ms / layout.lanes, computing_ms * layout.lane_size)
+        times = (elapsed_ms / layout.lanes, computing_ms * layout.work_of_a_lane)
         tokens = first.tokens if layout.ulysses * layout.ring > 1 else None
         use = WorkerUse(communication_ms, str(layout), peaks, *times, tokens, note)
         self.outcome = replace(first.outcome, workers=use)
