@@ -67,7 +67,7 @@ def run_benchmark(
             block = remote.description.block_size
             held = remote.size + WORKING_BLOCKS * block
             limit = size / len(devices) + WORKING_BLOCKS * block
-            met = peak <= MOST_OF_THE_FILE * size and (how != SHARDED or remote.size <= limit)
+            met = peak <= MOST_OF_THE_FILE * size and (how != SHARDED or held <= limit)
             rows.append(
                 [
                     *(how, f"{remote.size / 1e9:.3f} GB"),
