@@ -58,11 +58,21 @@ def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path,
 
 
 @pytest.mark.thorough
-def test_tune_gives_every_host_the_profile_that_they_learned(cluster, tmp_path):
+@pytest.mark.parametrize("lost_after", [None, "Learning a profile", "[1/"])
+def test_tune_shares_its_profile_and_survives_a_lost_host(cluster, tmp_path, lost_after):
+    def lose_a_host(line):
+        if lost_after and line.startswith(lost_after):
+            cluster.other.kill()
+
     options = ("--set", "KSampler.steps=10", "--seeds", 2, "--min-psnr", 20, "--output", tmp_path)
-    code, printed = slipstream("tune", *FLUX, *options, "--method", PROFILE)
+    code, printed = slipstream("tune", *FLUX, *options, "--method", PROFILE, on_line=lose_a_host)
+    if lost_after:
+        cluster.rejoin()
     assert code == 0, printed
-    runs = [result["runs"][0] for result in results_in(tmp_path / "trials").values()]
+    assert printed.count("Lost the ComfyUI on 10.77.0.2") == bool(lost_after), printed
+    results = results_in(tmp_path / "trials")
+    assert {path.name for path in (tmp_path / "trials").iterdir()} == {*results, "profiles"}
+    runs = [result["runs"][0] for result in results.values()]
     assert sorted(run["learning"]["pictures"] for run in runs if "learning" in run) == [1, 2, 3, 4]
     messages = [run["cache"]["message"] for run in runs if run["cache"]]
     assert len(messages) > 4 and all("(profile 'tune-" in message for message in messages)
