@@ -28,19 +28,28 @@ def slipstream(*arguments, on_line=lambda line: None):
     return run.returncode, "".join(lines)
 
 
+def slipstream_losing_a_host(cluster, after, *arguments):
+    """Kills the other host at a line that starts with `after`, if given, and rejoins it later."""
+    if after is None:
+        return slipstream(*arguments)
+
+    def lose_a_host(line):
+        if line.startswith(after):
+            cluster.other.kill()
+
+    outcome = slipstream(*arguments, on_line=lose_a_host)
+    cluster.rejoin()
+    return outcome
+
+
 def results_in(folder):
     return {path.parent.name: json.loads(path.read_bytes()) for path in folder.glob("*/run.json")}
 
 
 @pytest.mark.parametrize("resume", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path, resume):
-    def lose_a_host(line):
-        if line.startswith("[2/"):
-            cluster.other.kill()
-
     command = ("run", *FLUX, "--set", "KSampler.steps=20", "--output", tmp_path)
-    code, printed = slipstream(*command, "--seeds", 8, on_line=lose_a_host)
-    cluster.rejoin()
+    code, printed = slipstream_losing_a_host(cluster, "[2/", *command, "--seeds", 8)
     assert code == 0, printed
     assert "Lost the ComfyUI on 10.77.0.2" in printed and "8 of 8 runs finished" in printed
     first = results_in(tmp_path / "runs")
@@ -60,14 +69,9 @@ def test_runs_that_lose_a_host_finish_exactly_once_and_resume(cluster, tmp_path,
 @pytest.mark.thorough
 @pytest.mark.parametrize("lost_after", [None, "Learning a profile", "[1/"])
 def test_tune_shares_its_profile_and_survives_a_lost_host(cluster, tmp_path, lost_after):
-    def lose_a_host(line):
-        if lost_after and line.startswith(lost_after):
-            cluster.other.kill()
-
     options = ("--set", "KSampler.steps=10", "--seeds", 2, "--min-psnr", 20, "--output", tmp_path)
-    code, printed = slipstream("tune", *FLUX, *options, "--method", PROFILE, on_line=lose_a_host)
-    if lost_after:
-        cluster.rejoin()
+    command = ("tune", *FLUX, *options, "--method", PROFILE)
+    code, printed = slipstream_losing_a_host(cluster, lost_after, *command)
     assert code == 0, printed
     assert printed.count("Lost the ComfyUI on 10.77.0.2") == bool(lost_after), printed
     results = results_in(tmp_path / "trials")
