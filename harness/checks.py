@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .host import DEFAULT_VERSION, PACK_ROOT, PINNED, pinned_copy
 from .links import link_folder
 
@@ -19,6 +21,11 @@ ON_OLDER_COMFYUI = (
     "not (bf16 or test_memory or test_compile or test_any_settings or test_auto_cache "
     "or test_a_damaged or test_a_name_stays or test_profiles.py or test_any_sampler)"
     " or test_a_figure_comes_only"
+)
+# Without --thorough, the second device runs its own rules and a test or two of each node.
+ON_SECOND = (
+    "test_device_rules or test_the_main_job or test_speedup_1 or test_an_inpainting_mask "
+    "or test_inpainting_and_img2img or test_auto_cache_computes_around or test_timing_changes"
 )
 
 
@@ -71,7 +78,8 @@ def main(arguments: list[str]) -> int:
         _mypy,
         *(pytest(f"--comfyui={version}", *on_older) for version in older),
         _import_layers,
-        pytest("tests/gpu"),
+        pytest("--device=second", "tests/integration", *([] if arguments else ["-k", ON_SECOND])),
+        *([pytest("--device=cuda", "tests/integration", "tests/gpu")] * torch.cuda.is_available()),
     ]
     with ThreadPoolExecutor(2) as two_at_a_time:
         passed = all(list(two_at_a_time.map(lambda check: check(), checks)))

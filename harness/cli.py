@@ -5,38 +5,32 @@ import io
 import json
 import signal
 import sys
+from importlib import import_module
 
-from .commands import benchmark, calibrate, check, compare, demo, link, run, tune
 from .errors import HarnessError
 
-COMMANDS = {
-    "run": run,
-    "compare": compare,
-    "check": check,
-    "tune": tune,
-    "calibrate": calibrate,
-    "demo": demo,
-    "link": link,
-    "benchmark": benchmark,
-}
+COMMANDS = ("run", "compare", "check", "tune", "calibrate", "demo", "link", "benchmark", "selftest")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(arguments: list[str]) -> argparse.ArgumentParser:
+    """Imports only the command that is asked for, since `selftest` must run with few libraries."""
     parser = argparse.ArgumentParser(prog="slipstream", description="Drive a headless ComfyUI.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        # No abbreviations: one that works today would break when a flag is added.
+    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
+        module = import_module(f".commands.{name}", __package__)
         about = module.__doc__
-        module.add_flags(
-            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+        # No abbreviations: one that works today would break when a flag is added.
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.set_defaults(execute=module.execute)
+        module.add_flags(command)
     return parser
 
 
 def run_command(arguments: list[str] | None = None) -> int:
-    flags = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    flags = _parser(arguments).parse_args(arguments)
     try:
-        return int(COMMANDS[flags.command].execute(flags))
+        return int(flags.execute(flags))
     except (HarnessError, OSError) as error:
         if getattr(flags, "json", False):
             print(json.dumps({"ok": False, "error": str(error)}))

@@ -4,13 +4,13 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..cache_backends.libraries import require_distributed
+from ..runtime.devices import has_nccl
 from ..runtime.models.vaes import COVERED, divides_by_rows
-from ..runtime.parallel.devices import (
+from ..runtime.parallel.device_lists import (
     AUTO_WITHOUT_NCCL,
     DEFAULT_TIMEOUT,
     choose_devices,
     gpu_count,
-    has_nccl,
 )
 from ..runtime.parallel.weights.files import VaeFile
 from ..runtime.reporting import journal

@@ -6,12 +6,12 @@ import torch
 from comfy_api.latest import io
 
 from ..cache_backends.libraries import require_distributed
-from ..runtime.parallel.devices import (
+from ..runtime.devices import has_nccl
+from ..runtime.parallel.device_lists import (
     DEFAULT_TIMEOUT,
     WITHOUT_NCCL,
     choose_devices,
     gpu_count,
-    has_nccl,
 )
 from ..runtime.parallel.layout import LAYOUTS, REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS
 from ..runtime.parallel.weights.files import ModelFile

@@ -1,10 +1,13 @@
 import gc
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from slipstream.harness.demo.pretrained import pretrained_folder
+from slipstream.harness.errors import HarnessError
 from slipstream.harness.host import DEFAULT_VERSION, PINNED, find_host, pinned_copy
 from slipstream.harness.library import import_comfyui
 
@@ -18,7 +21,12 @@ def pytest_addoption(parser):
         default=DEFAULT_VERSION,
         help=f"a pinned version ({', '.join(PINNED)}) or a ComfyUI folder",
     )
-    parser.addoption("--cuda", action="store_true", help="run the CPU's tests on CUDA, in fp32")
+    parser.addoption(
+        "--device",
+        choices=("cpu", "second", "cuda"),
+        default="cpu",
+        help="where the tests in this process sample; `second` is support/second_device.py",
+    )
     parser.addoption("--thorough", action="store_true", help="also the slow repeats that CI omits")
     parser.addoption("--write-docs", action="store_true", help="regenerate the support table")
     parser.addoption("--front-end", help="the `static` folder of another front-end package")
@@ -28,21 +36,32 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     wanted = config.getoption("--comfyui")
     config.host = find_host(pinned_copy(wanted) if wanted in PINNED else Path(wanted))
-    # ComfyUI picks its device once a process, and the other tests' tolerances are the CPU's.
-    only_gpu_tests = all("gpu" in Path(path.split("::")[0]).parts[-2:] for path in config.args)
-    import_comfyui(config.host.root, cpu=not (only_gpu_tests or config.getoption("--cuda")))
-    if config.getoption("--cuda"):
+    device = config.getoption("--device")  # ComfyUI picks its device once in a process.
+    if device == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device=cuda needs a CUDA device, and torch sees none.")
+    import_comfyui(config.host.root, cpu=device != "cuda")
+    if device == "second":
+        from support.second_device import move_comfyui_onto_it
+
+        move_comfyui_onto_it()
+    elif device == "cuda":
         from comfy.cli_args import args
 
+        # The tests choose bf16 themselves, and their other tolerances are those of fp32.
         args.fp32_unet = args.fp32_vae = args.fp32_text_enc = True
         torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--thorough"):
-        slow = [item for item in items if item.get_closest_marker("thorough")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if item not in slow]
+    device = config.getoption("--device")
+
+    def is_wanted(item):
+        devices = item.get_closest_marker("devices")
+        is_too_slow = item.get_closest_marker("thorough") and not config.getoption("--thorough")
+        return not is_too_slow and (devices is None or device in devices.args)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -50,6 +69,14 @@ def _quick_garbage_collection():
     """ComfyUI collects often, and scanning torch's and its own objects takes half a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    try:
+        return pretrained_folder()
+    except HarnessError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 def pytest_report_header(config):

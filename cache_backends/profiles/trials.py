@@ -15,6 +15,10 @@ HIGHEST_DB = 80.0  # stands for equal latents
 LATEST_TRIALS = 4  # that an expected figure rests on, since early ones were of a poorer profile
 
 
+def lowest_speedup(evaluations: int) -> float:
+    return min(FEW_STEP_SPEEDUPS if evaluations < FEW_STEPS else SPEEDUPS)
+
+
 def next_budgets(evaluations: int, earlier: tuple[Trial, ...]) -> list[int]:
     """Those tried least, as far as one more run's evaluations go. A trial's first one is free."""
     speedups = FEW_STEP_SPEEDUPS if evaluations < FEW_STEPS else SPEEDUPS

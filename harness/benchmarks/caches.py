@@ -13,18 +13,18 @@ from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.teacache import TeaCacheConfig
 from ...nodes.auto_cache import ApplyAutoCache
 from ...nodes.learn_profile import LearnProfile
+from ...runtime.devices import Clock, name_of
 from ...runtime.methods.auto_cache.method import AutoCacheMethod
 from ...runtime.methods.cache import with_cache
 from ...runtime.methods.cache_dit import CacheDiTMethod
 from ...runtime.methods.teacache import TeaCacheMethod
 from ...runtime.methods.timing import Timing
 from ...runtime.reporting import journal
-from ...runtime.reporting.clock import clock_for
 from ...runtime.reporting.records import RunReport
 from ...runtime.sampling.plan import with_method
 from ..console import markdown_table, say
 from ..demo import architectures
-from .sampling import job, loaded, sample, temporary_profile_folder
+from .sampling import job, loaded, sample, temporary_folders
 from .stopwatch import Job, speedups
 
 STEPS = 12
@@ -35,7 +35,7 @@ MOST_OVERHEAD = {"timing": 0.01, "TeaCache, never hits": 0.02, "Cache-DiT, never
 
 
 def _with_profile(model: Any, latent: torch.Tensor, steps: int, speedup: float) -> Any:
-    with temporary_profile_folder():
+    with temporary_folders():
         for seed in (1, 2):
             sample(LearnProfile.execute(model, "benchmark")[0], latent, steps, seed=seed)
         return ApplyAutoCache.execute(model, speedup, "benchmark")[0]
@@ -97,7 +97,7 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
     device = comfy.model_management.get_torch_device()
     width = width or (512 if device.type == "cpu" else 1536)
     pixels = pixels or (192 if device.type == "cpu" else 1024)
-    clock, side = clock_for(device), pixels // 8
+    clock, side = Clock(device), pixels // 8
     torch.manual_seed(0)
     torch.set_num_threads(1)  # several would wait for each other whenever the machine is busy
     logging.getLogger("slipstream").setLevel(logging.ERROR)
@@ -123,6 +123,6 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
     print(markdown_table(["Model", "Variant", "Blocks run", "Measured", "Target", "Met"], rows))
     print(
         f"\nRandom weights of width {width}, {(side // 2) ** 2} tokens, {STEPS} euler steps, "
-        f"median of {rounds} rounds, on {clock.device_name()}."
+        f"median of {rounds} rounds, on {name_of(device)}."
     )
     return all(row[-1] == "yes" for row in rows)

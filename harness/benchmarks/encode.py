@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from ...nodes.encode_cache import EncodeCache
+from ...runtime.devices import name_of, wait_for
 from ...runtime.reporting import journal
-from ...runtime.reporting.clock import clock_for
 from ..console import markdown_table, say
 from .encoders import image_vae
 
@@ -22,7 +22,7 @@ IMAGES, LIMIT_MB, SMALL_SIDE = 1000, 4, 128
 def _seconds(vae: Any, image: torch.Tensor) -> float:
     started = time.perf_counter()
     vae.encode(image)
-    clock_for(vae.device).wait()
+    wait_for(vae.device)
     return time.perf_counter() - started
 
 
@@ -35,7 +35,7 @@ def _costs(rounds: int, side: int) -> list[list[str]]:
         def encode(self, image: torch.Tensor) -> Any:
             started = time.perf_counter()
             latent = super().encode(image)
-            clock_for(self.device).wait()
+            wait_for(self.device)
             inside.append(time.perf_counter() - started)
             return latent
 
@@ -95,6 +95,6 @@ def run_benchmark(rounds: int, pixels: int | None) -> bool:
     say("Timing hits and misses")
     rows = _costs(rounds, pixels or 1024) + memory
     print(markdown_table(["What", "Measured", "Target", "Met"], rows))
-    device = clock_for(comfy.model_management.get_torch_device()).device_name()
+    device = name_of(comfy.model_management.get_torch_device())
     print(f"\nA VAE of FLUX's size with random weights, median of {rounds} rounds, on {device}.")
     return all(row[-1] != "NO" for row in rows)

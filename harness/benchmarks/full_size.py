@@ -11,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import torch
 
+from ...runtime.devices import name_of
 from ..api.client import Client, Prompt
 from ..api.stages import stage_times
 from ..console import markdown_table, say
@@ -48,7 +50,7 @@ def _video(frames: int) -> dict[str, Any]:
 SUBJECTS = {
     "flux": Subject(
         "FLUX.1-dev's size, 1024 x 1024",
-        partial(architectures.flux, 3072, 19, 38, context_in_dim=4096, vec_in_dim=768),
+        architectures.full_size_flux,
         {
             "class_type": "EmptySD3LatentImage",
             "inputs": {"width": 1024, "height": 1024, "batch_size": 1},
@@ -142,25 +144,17 @@ def _row(
     ]
 
 
-def save_random_weights(subject: Subject, folder: Path) -> None:
-    torch.manual_seed(0)
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        with torch.device("cuda"):  # the CPU would take minutes to draw them
-            architectures.save(subject.build(), folder / FILE, torch.bfloat16)
-    finally:
-        torch.set_default_dtype(default)
-    torch.cuda.empty_cache()
-
-
 def run_benchmark(host: Host, name: str, rounds: int, arguments: list[str]) -> None:
-    if not torch.cuda.is_available():
-        raise HarnessError("--full-size needs an NVIDIA GPU that holds the model in bf16.")
+    device = comfy.model_management.get_torch_device()
+    if device.type == "cpu":
+        raise HarnessError("--full-size needs a GPU that holds the model in bf16.")
     subject = SUBJECTS[name]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         say(f"Writing random weights to {scratch}")
-        save_random_weights(subject, Path(scratch))
+        architectures.save(
+            architectures.in_bf16(subject.build, device), Path(scratch, FILE), torch.bfloat16
+        )
+        comfy.model_management.soft_empty_cache()
         folders = (("diffusion_models", Path(scratch)),)
         options = replace(DEMO_SERVER, model_folders=folders, arguments=tuple(arguments))
         with running_server(host, options) as server:
@@ -173,5 +167,5 @@ def run_benchmark(host: Host, name: str, rounds: int, arguments: list[str]) -> N
     print(markdown_table(["Variant", "Sampler", "Blocks run", "Measured", "Torch's peak"], rows))
     print(
         f"\nRandom weights of {subject.description}, {subject.steps} euler steps at cfg "
-        f"{subject.cfg:g}, median of {rounds} rounds, on {torch.cuda.get_device_name()}."
+        f"{subject.cfg:g}, median of {rounds} rounds, on {name_of(device)}."
     )

@@ -26,14 +26,19 @@ def loaded(network: Any) -> Any:
 
 
 @contextmanager
-def temporary_profile_folder() -> Iterator[None]:
-    """So that a benchmark leaves nothing among the user's models."""
-    with tempfile.TemporaryDirectory() as scratch:
+def temporary_folders() -> Iterator[Path]:
+    """Meanwhile, profiles and reports go to a folder that is removed, and not to the user's."""
+    before = folder_paths.get_output_directory(), folder_paths.get_temp_directory()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder_paths.add_model_folder_path(FOLDER, scratch, is_default=True)
+        folder_paths.set_output_directory(scratch)
+        folder_paths.set_temp_directory(scratch)
         try:
-            yield
+            yield Path(scratch)
         finally:
             folder_paths.folder_names_and_paths[FOLDER][0].remove(scratch)
+            folder_paths.set_output_directory(before[0])
+            folder_paths.set_temp_directory(before[1])
 
 
 def random_text(seed: int, tokens: int = 8, **extras: Any) -> list[Any]:

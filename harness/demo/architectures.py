@@ -4,6 +4,7 @@ UNETLoader detects any depth, and any width that is a multiple of 128 (one head 
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,10 @@ def flux(width: int = 128, double: int = 2, single: int = 10, **changes: Any) ->
         "txt_ids_dims": [],
     }
     return Flux(**config | changes, operations=torch.nn)
+
+
+def full_size_flux() -> Any:
+    return flux(3072, 19, 38, context_in_dim=4096, vec_in_dim=768)
 
 
 def wan(width: int = 128, depth: int = 10, **changes: Any) -> Any:
@@ -74,6 +79,18 @@ def ltx2(width: int = 256, depth: int = 8) -> Any:
         if "table" in name or "registers" in name:  # ComfyUI leaves these uninitialised
             torch.nn.init.normal_(parameter, std=width**-0.5)
     return network
+
+
+def in_bf16(build: Callable[[], torch.nn.Module], device: torch.device) -> Any:
+    """Draws a large network's weights on the device, since the CPU would take minutes."""
+    torch.manual_seed(0)
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with device:
+            return build()
+    finally:
+        torch.set_default_dtype(default)
 
 
 def save(network: Any, path: Path, dtype: torch.dtype = torch.float32) -> None:

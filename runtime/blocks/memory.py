@@ -1,9 +1,11 @@
-"""Tells ComfyUI's memory planning what a block cache will hold, and chooses where to hold it."""
+"""Tells ComfyUI's memory planning what a method will hold, and chooses where to hold it."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import comfy.memory_management
 import comfy.model_management
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -61,6 +63,15 @@ def reserve(
     none, one = (patcher.model.memory_required([size, *rest]) for size in (0, 1))
     grown = [batch + amount / (one - none), *rest] if one > none else noise_shape
     return executor(patcher, grown, *args, **kwargs)
+
+
+def free_sampling_memory() -> None:
+    """Frees what ComfyUI frees only once the sampler's node has returned, for a VAE to use."""
+    comfy.model_management.reset_cast_buffers()
+    if prefetching := sys.modules.get("comfy.model_prefetch"):  # Older versions have none.
+        prefetching.cleanup_prefetch_queues()
+    if comfy.memory_management.aimdo_enabled:
+        sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
 
 
 def _tokens(family: Family, guider: CFGGuider, shapes: LatentShapes) -> int:

@@ -5,15 +5,14 @@ from typing import ClassVar, Protocol, TypeVar
 
 import torch
 from comfy.model_patcher import ModelPatcher
-from comfy.samplers import CFGGuider
 
-from ..blocks.memory import LatentShapes, MemoryPlan, plan_memory
+from ..blocks.memory import MemoryPlan, plan_memory
 from ..blocks.spans import SpanSource
 from ..models.family import Family
 from ..models.registry import require_family
 from ..options import Options
 from ..reporting.records import CallRecord, Note
-from ..sampling.job import SamplingJob
+from ..sampling.job import JobOutline, SamplingJob
 from ..sampling.method import Evaluation
 from .cache import CacheConfig, CacheMethod, CacheRun
 from .diagnosis import InputNames, why_nothing_was_skipped
@@ -37,6 +36,7 @@ class BlockCacheSpans(SpanSource):
 
 
 class BlockCacheMethod(CacheMethod[Config]):
+    keeps_block_tensors = True
     input_names: ClassVar[InputNames]
 
     @abstractmethod
@@ -49,12 +49,12 @@ class BlockCacheMethod(CacheMethod[Config]):
     def check(self, patcher: ModelPatcher) -> None:
         self.spans(self.config.cache_device).check(require_family(patcher.model, self.config.name))
 
-    def memory_plan(self, guider: CFGGuider, shapes: LatentShapes) -> MemoryPlan | None:
+    def memory_plan(self, job: JobOutline) -> MemoryPlan | None:
         if self.config.is_off:
             return None
-        family = require_family(guider.model_patcher.model, self.config.name)
+        family = require_family(job.guider.model_patcher.model, self.config.name)
         held = self.tensors_held(family)
-        return plan_memory(held, self.config.cache_device, family, guider, shapes)
+        return plan_memory(held, self.config.cache_device, family, job.guider, job.shapes)
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "BlockCacheRun":
         return BlockCacheRun(self, job, memory)

@@ -8,6 +8,7 @@ from comfy.model_patcher import ModelPatcher
 from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, library
 from ..blocks.remote import remote_of
 from ..blocks.spans import CallPosition, Span
+from ..devices import has_float64
 from ..models.family import Family
 from ..sampling.job import SamplingJob
 from .block_cache import BlockCacheMethod, BlockCacheSpans
@@ -55,7 +56,7 @@ class CacheDiTMethod(BlockCacheMethod[CacheDiTConfig]):
         remedy = "Use taylorseer or foca"
         if remote := remote_of(patcher.model):
             remote.refuse("the dmd calibrator, which would fit each shard apart", remedy)
-        if patcher.load_device.type == "mps":
+        if not has_float64(patcher.load_device):
             raise ValueError(
                 f"The dmd calibrator computes in float64, which Apple's MPS lacks. {remedy}."
             )

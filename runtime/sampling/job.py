@@ -1,5 +1,6 @@
 """What one sampling run has been asked to do."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +10,35 @@ from typing import Any
 import torch
 from comfy.samplers import KSAMPLER, CFGGuider
 
-from ..blocks.memory import LatentShapes
+from ..blocks.memory import LatentShapes, MemoryPlan
 from ..blocks.remote import remote_of
 from . import core_caches
 from .rehearsal import CannotForecast, Rehearsal, rehearse
 from .schedule import Schedule
+
+
+@dataclass(frozen=True)
+class JobOutline:
+    """What is known of a run before ComfyUI loads the model, which is when memory is reserved."""
+
+    guider: CFGGuider
+    sampler: KSAMPLER
+    sigmas: torch.Tensor
+    shapes: LatentShapes
+
+    @cached_property
+    def answers(self) -> int:
+        """Counts the latents that the sampler will read: two for each evaluation under cfg_pp."""
+        try:
+            found = rehearse(self.sampler, self.guider, self.sigmas, torch.Size(self.shapes[0]))
+        except CannotForecast:
+            return 0
+        return len(found.schedule) * (2 if any(found.hooks) else 1)
+
+    def holding(self, latents: float) -> MemoryPlan:
+        """Returns the plan of a method that holds this many latents, which are always fp32."""
+        size = math.ceil(latents) * sum(map(math.prod, self.shapes)) * torch.float32.itemsize
+        return MemoryPlan("default", size, size)
 
 
 @dataclass(frozen=True)

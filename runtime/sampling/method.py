@@ -7,13 +7,12 @@ from typing import ClassVar
 
 import torch
 from comfy.model_patcher import ModelPatcher
-from comfy.samplers import CFGGuider
 
-from ..blocks.memory import LatentShapes, MemoryPlan
+from ..blocks.memory import MemoryPlan
 from ..blocks.spans import SpanSource
 from ..options import Options
 from ..reporting.records import MethodReport
-from .job import SamplingJob
+from .job import JobOutline, SamplingJob
 from .timeline import EvaluationRecord, Timeline
 
 # From a latent and model_options to the denoised latent.
@@ -66,12 +65,13 @@ class Method(ABC):
     # A MODEL has one method in each slot, and a run's report has each one's under that name.
     slot: ClassVar[str]
     turns_off: ClassVar[tuple[str, ...]] = ()  # other slots, whichever node comes first
+    keeps_block_tensors: ClassVar[bool] = False  # ComfyUI's own compiler cannot bear that.
 
     def check(self, patcher: ModelPatcher) -> None:  # noqa: B027
         """Raises a ValueError that names the remedy, if it cannot work on this MODEL."""
 
-    def memory_plan(self, guider: CFGGuider, shapes: LatentShapes) -> MemoryPlan | None:
-        """Only for a method that keeps tensors from inside the model."""
+    def memory_plan(self, job: JobOutline) -> MemoryPlan | None:
+        """Says what it will hold while sampling, so that ComfyUI leaves room for that."""
         return None
 
     @abstractmethod

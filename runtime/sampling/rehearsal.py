@@ -16,6 +16,7 @@ import torch
 from comfy.samplers import KSAMPLER, CFGGuider
 
 from ...cache_backends.auto.policy import EvaluationSchedule
+from ..devices import drawing_from, random_state
 from ..options import Options
 from .streams import all_conds, control_ranges
 
@@ -48,6 +49,10 @@ class _StandInGuider:
         self.scales: list[float] = []
         self.latents: list[torch.Tensor] = []
         self.hooks: list[int] = []
+        # Before ComfyUI loads a model, the guider has none, and a node's shift is not on it yet.
+        patcher = guider.model_patcher
+        self.inner_model: Any = copy.copy(patcher.model)
+        vars(self.inner_model)["model_sampling"] = patcher.get_model_object("model_sampling")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._guider, name)
@@ -152,7 +157,7 @@ def _sample(
     sigmas = sigmas.cpu().clone()
     arguments = {"model_options": {"transformer_options": {"sample_sigmas": sigmas}}, "seed": 0}
     try:
-        with torch.random.fork_rng(devices=[]):
+        with drawing_from(random_state(model.model_patcher.load_device)):
             return sampler.sample(
                 model, sigmas, arguments, lambda *_: None, zero.clone(), zero, None, True
             )

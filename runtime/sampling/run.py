@@ -8,8 +8,8 @@ from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ...cache_backends.decision import Decision, Reason
+from ..devices import Clock
 from ..options import Options, with_wrapper
-from ..reporting.clock import clock_for
 from ..reporting.events import PageEvents
 from ..reporting.records import CallRecord
 from .job import SamplingJob
@@ -25,7 +25,7 @@ class Run:
         self, job: SamplingJob, methods: list[MethodRun], events: PageEvents | None
     ) -> None:
         self._job, self._methods, self._events = job, methods, events
-        self.timeline = Timeline(job.schedule, clock_for(job.guider.model_patcher.load_device))
+        self.timeline = Timeline(job.schedule, Clock(job.guider.model_patcher.load_device))
         spans = [method.spans for method in methods if method.spans]
         if len(spans) > 1:
             names = " and ".join(source.name for source in spans)

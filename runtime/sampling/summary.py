@@ -4,6 +4,7 @@ from typing import cast
 
 import torch
 
+from ..devices import name_of
 from ..models.registry import find_family, model_name
 from ..reporting import journal
 from ..reporting.events import PageEvents
@@ -51,7 +52,7 @@ def _summarise(
             "family": family.name if family else None,
             "file": job.file_name or None,
         },
-        "device": {"id": str(clock.device), "name": clock.device_name(), "clock": clock.kind},
+        "device": {"id": str(clock.device), "name": name_of(clock.device), "clock": clock.kind},
         "settings": {
             "sampler": job.schedule.sampler,
             "steps": job.schedule.steps,

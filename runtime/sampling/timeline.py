@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 from ...cache_backends.decision import Decision
-from ..reporting.clock import Clock
+from ..devices import Clock
 from ..reporting.records import CallRecord, LiveStepReport, StepReport, communication_share
 from .schedule import Schedule
 

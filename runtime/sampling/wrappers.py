@@ -13,11 +13,12 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy.samplers import KSAMPLER, CFGGuider
 
 from ..blocks.memory import LatentShapes, MemoryPlan, reserve
+from ..devices import drawing_from, random_state
 from ..options import Options, with_wrapper
 from ..reporting.events import PageEvents
 from ..reporting.graph import NodeOrigin
 from . import core_caches
-from .job import SamplingJob
+from .job import JobOutline, SamplingJob
 from .method import Method, MethodRun, Sampled
 from .rehearsal import separate_copy
 from .run import Run
@@ -40,17 +41,17 @@ def around_loading(
     methods: dict[str, Method],
     executor: WrapperExecutor,
     noise: torch.Tensor,
+    latent_image: torch.Tensor,
+    sampler: KSAMPLER,
+    sigmas: torch.Tensor,
     *args: object,
     **kwargs: Any,
 ) -> torch.Tensor:
     """Reserves memory before ComfyUI loads the model, and reports once it may be unloaded."""
     guider = cast(CFGGuider, executor.class_obj)
     shapes = kwargs.get("latent_shapes") or [noise.shape]
-    memory = {
-        slot: plan
-        for slot, method in methods.items()
-        if (plan := method.memory_plan(guider, shapes))
-    }
+    outline = JobOutline(guider, sampler, sigmas, shapes)
+    memory = {slot: plan for slot, each in methods.items() if (plan := each.memory_plan(outline))}
     options = guider.model_options  # this run's own copy
     options[KEY] = preparation = Preparation(memory, shapes)
     with ExitStack() as stack:
@@ -60,8 +61,9 @@ def around_loading(
             options["transformer_options"] = with_wrapper(
                 options["transformer_options"], WrappersMP.PREPARE_SAMPLING, KEY, wrapper
             )
+        if any(methods[slot].keeps_block_tensors for slot in memory):
             stack.enter_context(_without_comfy_compiler())
-        latent = executor(noise, *args, **kwargs)
+        latent = executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
     while preparation.reports_due:
         preparation.reports_due.pop(0)()
     return latent
@@ -145,8 +147,7 @@ class Repeater:
         self._job, self._executor, self._extra_args = job, executor, extra_args
         self._sampler = separate_copy(job.sampler)
         self._inputs = [None if t is None else t.clone() for t in (job.noise, job.latent_image)]
-        self._gpus = [job.noise.device] if job.noise.is_cuda else []
-        self._random = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
+        self._random = random_state(job.noise.device)
 
     def sample(self, methods: list[MethodRun]) -> Sampled:
         job, rest = self._job, copy.copy(self._executor)  # through other nodes' wrappers too
@@ -156,11 +157,8 @@ class Repeater:
         _rewind_hooks(job.guider)
         with (
             _leading_to(run, job.guider, self._extra_args, core_caches.without) as arguments,
-            torch.random.fork_rng(self._gpus),
+            drawing_from(self._random),  # The noise of s_churn has no seed of its own.
         ):
-            torch.set_rng_state(self._random[0])  # s_churn's noise has no seed of its own
-            for gpu, state in zip(self._gpus, self._random[1], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
             inputs = [None if t is None else t.clone() for t in self._inputs]
             callback = partial(run.callback, None)
             latent = rest(

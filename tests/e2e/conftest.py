@@ -7,21 +7,12 @@ from dataclasses import replace
 import pytest
 
 from slipstream.harness.cli import run_command
-from slipstream.harness.demo.pretrained import pretrained_folder
 from slipstream.harness.demo.swap import DEMO_SERVER, on_demo_models, with_pretrained_weights
 from slipstream.harness.errors import HarnessError
 from slipstream.harness.graphs.edits import overridden
 from slipstream.harness.host import PACK_ROOT
 from slipstream.harness.server import running_server
 from slipstream.harness.workflow import read_workflow, to_prompt
-
-
-@pytest.fixture(scope="session")
-def pretrained():
-    try:
-        return pretrained_folder()
-    except HarnessError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
-from slipstream.runtime.parallel.devices import has_nccl
+from slipstream.runtime.devices import has_nccl
 from slipstream.runtime.parallel.weights.files import ModelFile
 from slipstream.runtime.parallel.worker.attention import partial_attention
 from support import patches
@@ -17,10 +17,7 @@ from support.quantised import quantised_file
 from support.vaes import decoded, encoded, spread_vae, whole_vae
 
 DEVICES = os.environ.get("SLIPSTREAM_TEST_DEVICES", "cuda:0,cuda:0")
-pytestmark = pytest.mark.skipif(
-    comfy.model_management.get_torch_device().type != "cuda" or not has_nccl(),
-    reason="needs a CUDA device and NCCL, and `pytest tests/gpu` run alone",
-)
+pytestmark = [pytest.mark.devices("cuda"), pytest.mark.skipif(not has_nccl(), reason="needs NCCL")]
 
 
 @pytest.fixture(scope="module", autouse=True)

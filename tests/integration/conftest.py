@@ -33,3 +33,14 @@ def wan(dtype, models):
 @pytest.fixture(params=["flux", "wan"])
 def model(request, dtype, models):
     return models.shared_model(request.param, dtype)
+
+
+@pytest.fixture
+def profiles(tmp_path, monkeypatch):
+    """Gives an empty models/slipstream."""
+    import folder_paths
+
+    monkeypatch.setattr(folder_paths, "models_dir", str(tmp_path))
+    monkeypatch.setattr(folder_paths, "temp_directory", str(tmp_path / "temp"))
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "slipstream", ([], set()))
+    return tmp_path / "slipstream"

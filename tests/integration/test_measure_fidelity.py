@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import comfy.hooks
+import comfy.model_management
 import numpy as np
 import pytest
 import torch
@@ -151,3 +154,17 @@ def test_the_figures_are_scikit_images():
     ]
     assert similarity.ssim(plain, fast) == pytest.approx(np.mean(ssims), abs=1e-9)
     assert similarity.psnr(plain, fast) == pytest.approx(peak_signal_noise_ratio(plain, fast))
+
+
+def test_the_samplers_cast_buffers_are_freed_before_decoding():
+    buffers, seen = comfy.model_management.STREAM_CAST_BUFFERS, []
+
+    def casts(executor, *args, **kwargs):
+        buffers[None] = torch.empty(1)
+        return executor(*args, **kwargs)
+
+    vae = SimpleNamespace(
+        decode=lambda latent: seen.append(len(buffers)) or FLUX_VAE.decode(latent)
+    )
+    sample(patches.wrapped(measured(teacache(shared_model("flux")), vae), casts))
+    assert seen == [0, 0]

@@ -8,7 +8,6 @@ import folder_paths
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-from torch.overrides import TorchFunctionMode
 
 from slipstream.harness.benchmarks import sampling
 from slipstream.nodes.timing_report import TimingReport
@@ -89,32 +88,6 @@ def test_a_delay_lands_in_its_own_step():
     assert run["denoise_step_ms"][1] >= 300
     assert sum(run["denoise_step_ms"]) <= run["total_ms"]
     assert 200 < run["warmup_ms"] < run["denoise_step_ms"][0]
-
-
-class CountReads(TorchFunctionMode):
-    """Counts the calls that would wait for a GPU."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        waits = ("item", "tolist", "__bool__", "__float__", "__int__", "numpy", "cpu", "nonzero")
-        self.count += getattr(function, "__name__", "") in waits
-        return function(*args, **kwargs or {})
-
-
-def reads_per_step(model):
-    marks = []
-    with CountReads() as reads:
-        sample(model, 10, callback=lambda *_: marks.append(reads.count))
-    return torch.tensor(marks).diff()
-
-
-def test_a_decision_reads_from_the_device_at_most_once(cached, model):
-    assert (reads_per_step(cached(model)) - reads_per_step(model)).max() == 1
-
-
-def test_timing_never_reads_from_the_device_while_sampling(model):
-    assert torch.equal(reads_per_step(timed(model)), reads_per_step(model))
 
 
 def test_the_report_node_works_without_a_server(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Tiny random-weight models, loaded and sampled by real ComfyUI."""
 
+import gc
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -124,3 +125,16 @@ def learning(model, name="p"):
 def learn(model, steps, name="p", queues=2, **job):
     """Returns the last run."""
     return [sample(learning(model, name), steps, seed=100 + i, **job) for i in range(queues)][-1]
+
+
+def cached_tensors():
+    """Returns the tensors that block caches hold now, found through the garbage collector."""
+    pending = [o for o in gc.get_objects() if type(o).__name__ in ("TeaCache", "CacheDiT")]
+    seen, tensors = set(), []
+    while pending:
+        if torch.is_tensor(item := pending.pop()):
+            tensors.append(item)
+        elif id(item) not in seen and not callable(item):
+            seen.add(id(item))
+            pending += gc.get_referents(item)
+    return tensors

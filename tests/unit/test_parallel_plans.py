@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from slipstream.runtime.parallel import constants
-from slipstream.runtime.parallel.devices import RAY_CPU, RAY_GPU, choose_devices
+from slipstream.runtime.parallel.device_lists import RAY_CPU, RAY_GPU, choose_devices
 from slipstream.runtime.parallel.host.arrangement import common_dtypes
 from slipstream.runtime.parallel.host.method import why_no_gain
 from slipstream.runtime.parallel.layout import Layout, choose_layout

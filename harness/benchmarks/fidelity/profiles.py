@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ....nodes.learn_profile import LearnProfile
-from ..sampling import sample, temporary_profile_folder
+from ..sampling import sample, temporary_folders
 from .subjects import Setting, Subject
 
 QUEUES, FIRST_SEED = 4, 1000
@@ -15,7 +15,7 @@ QUEUES, FIRST_SEED = 4, 1000
 def learned_profile(setting: Setting, job: Subject) -> Iterator[str]:
     """Its name. The file is in a temporary folder."""
     name = uuid.uuid4().hex
-    with temporary_profile_folder():
+    with temporary_folders():
         model = LearnProfile.execute(job.model, name)[0]
         for queue in range(QUEUES):
             one = job.for_learning(queue)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from ....runtime.parallel.devices import DEFAULT_TIMEOUT
+from ....runtime.parallel.device_lists import DEFAULT_TIMEOUT
 from ....runtime.parallel.host.workers import Workers
 from ..stopwatch import Job
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, cast
 
 from ....cache_backends.cache_dit import CacheDiTConfig
+from ....runtime.devices import Clock
 from ....runtime.methods.cache import with_cache
 from ....runtime.methods.cache_dit import CacheDiTMethod
 from ....runtime.parallel.host.arrangement import Settings
@@ -12,7 +13,6 @@ from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import TENSOR_PARALLEL
 from ....runtime.parallel.weights.files import ModelFile
 from ....runtime.reporting import journal
-from ....runtime.reporting.clock import clock_for
 from ...console import markdown_table, say
 from ..sampling import job
 from ..stopwatch import speedups
@@ -73,7 +73,7 @@ def _rows(
     if tokens >= LONG:
         in_every_worker(workers, 1, one_step, name, file.path, tokens)(lambda: None)
         jobs["in each"] = in_every_worker(workers, STEPS, one_step, name, file.path, tokens)
-    measured = speedups(jobs, rounds, clock_for(models["alone"].load_device).wait)
+    measured = speedups(jobs, rounds, Clock(models["alone"].load_device).wait)
     ceiling = len(workers.ranks) * measured.get("in each", math.nan)
     rows = [[name, str(tokens), "ceiling", f"{ceiling:.2f}x", "", "", "", ""]] * (tokens >= LONG)
     for variant in list(models)[1:]:

@@ -1,9 +1,9 @@
 """What gathering the weights costs: sharded against replicated weights, on the same workers."""
 
+from ....runtime.devices import Clock
 from ....runtime.parallel.host.arrangement import Settings
 from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import REPLICATED, SHARDED
-from ....runtime.reporting.clock import clock_for
 from ...console import markdown_table, say
 from ..sampling import job
 from ..stopwatch import speedups
@@ -23,7 +23,7 @@ def run_benchmark(
                 how: load_in_workers(file, devices, Settings(weights=how))
                 for how in (REPLICATED, SHARDED)
             }
-            wait = clock_for(models[SHARDED].load_device).wait
+            wait = Clock(models[SHARDED].load_device).wait
             for tokens in lengths or (256, TOKENS):
                 say(f"Measuring {name} at {tokens} tokens")
                 for model in models.values():

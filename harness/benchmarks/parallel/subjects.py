@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from comfy.nested_tensor import NestedTensor
 
-from ....runtime.parallel.devices import choose_devices, gpu_count
+from ....runtime.parallel.device_lists import choose_devices, gpu_count
 from ....runtime.parallel.weights.files import ModelFile
 from ...demo import architectures
 from ...errors import HarnessError

@@ -2,7 +2,7 @@
 
 import psutil
 
-from ....runtime.parallel.devices import RAY_CPU, is_on_ray
+from ....runtime.parallel.device_lists import RAY_CPU, is_on_ray
 from ....runtime.parallel.host.arrangement import Settings
 from ....runtime.parallel.host.proxy import load_in_workers
 from ...console import markdown_table, say

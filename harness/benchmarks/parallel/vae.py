@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ....runtime.parallel.devices import DEFAULT_TIMEOUT
+from ....runtime.parallel.device_lists import DEFAULT_TIMEOUT
 from ....runtime.parallel.host.vae import in_workers
 from ....runtime.parallel.weights.files import VaeFile
 from ...console import markdown_table, say

@@ -12,18 +12,23 @@ from ....cache_backends.profiles.planning import Planner
 from ....cache_backends.profiles.policy import ProfilePolicy
 from ....cache_backends.profiles.profile import DoesNotFit, Entry, Profile, Trial
 from ....cache_backends.profiles.recording import DeviationRecorder, PathRecorder
-from ....cache_backends.profiles.trials import improvement_db, latent_psnr, next_budgets
+from ....cache_backends.profiles.trials import (
+    improvement_db,
+    latent_psnr,
+    lowest_speedup,
+    next_budgets,
+)
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.events import show_activity
-from ...sampling.job import SamplingJob
+from ...sampling.job import JobOutline, SamplingJob
 from ...sampling.method import Evaluation, Method, MethodRun, SampleAgain
 from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from . import profile_files
 from .conditions import bands_of, conditions_of, response_of, run_hash
 from .learning_report import LearningReport, Progress, learning_report
-from .policy_run import PolicyRun
+from .policy_run import LATENTS_HELD, PolicyRun
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class LearningMethod(Method):
 
     def check(self, patcher: ModelPatcher) -> None:
         profile_files.read(self.name)
+
+    def memory_plan(self, job: JobOutline) -> MemoryPlan:
+        return job.holding(job.answers / lowest_speedup(job.answers) + LATENTS_HELD)
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "LearningRun":
         return LearningRun(self.name, job)

@@ -18,7 +18,7 @@ from ....cache_backends.profiles.profile import DoesNotFit, Profile
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.records import CallRecord, Note
-from ...sampling.job import SamplingJob
+from ...sampling.job import JobOutline, SamplingJob
 from ...sampling.method import Evaluation, MethodRun
 from ...sampling.rehearsal import CannotForecast, Rehearsal
 from ...sampling.timeline import Timeline
@@ -26,7 +26,7 @@ from ..cache import CacheMethod, CacheRun
 from ..diagnosis import BYPASSES_GUIDER
 from ..folder import FOLDER
 from .conditions import bands_of, conditions_of, response_of
-from .policy_run import PolicyRun
+from .policy_run import LATENTS_HELD, PolicyRun
 
 LEAST_WITH_A_PROFILE = 2  # evaluations
 PLANS_KEPT = 16
@@ -38,13 +38,22 @@ class AutoCacheMethod(CacheMethod[AutoCacheConfig]):
     # Planning takes up to a second, and ComfyUI keeps this method from queue to queue.
     plans: dict[Hashable, EvaluationPlan] = field(default_factory=dict, compare=False)
 
+    def memory_plan(self, job: JobOutline) -> MemoryPlan | None:
+        if self.config.speedup == 1:
+            return None
+        # A profile keeps every real answer, and may still hand over to the default policy.
+        real_answers = job.answers / self.config.speedup if self.profile else 0
+        return job.holding(real_answers + LATENTS_HELD)
+
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "AutoCacheRun":
-        return AutoCacheRun(self, job)
+        return AutoCacheRun(self, job, memory)
 
 
 class AutoCacheRun(CacheRun):
-    def __init__(self, method: AutoCacheMethod, job: SamplingJob) -> None:
-        super().__init__(method, job, None)
+    def __init__(
+        self, method: AutoCacheMethod, job: SamplingJob, memory: MemoryPlan | None
+    ) -> None:
+        super().__init__(method, job, memory)
         self._config, self._plans = method.config, method.plans
         self._run: PolicyRun | None = None
         self._rehearsal: Rehearsal | None = None

@@ -10,6 +10,9 @@ from ...sampling.method import Evaluation, MethodRun
 from ...sampling.rehearsal import Rehearsal
 from .requests import GuiderRequest, RequestHistory
 
+# The default policy holds up to this many latents, under cfg_pp or while it recomputes steps.
+LATENTS_HELD = 24
+
 
 class PolicyRun(MethodRun):
     def __init__(self, policy: StepPolicy, rehearsal: Rehearsal) -> None:

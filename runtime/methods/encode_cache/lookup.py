@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import comfy.model_management
 import torch
 
 from ....cache_backends.encodings import Entry, Key, Store, fingerprint
+from ...devices import random_state, wait_for, with_its_siblings
 from ...reporting import journal
 from ...reporting.events import PageEvents
 from ...reporting.graph import NodeOrigin
@@ -109,21 +111,12 @@ class Lookup:
 def _watched(
     encode: Callable[[list[int]], Sequence[Encoded]], positions: list[int]
 ) -> tuple[Sequence[Encoded], float, bool]:
-    """Also how long that took, and whether it drew random numbers."""
-    before, started = _random_states(), time.perf_counter()
+    """Returns the results, how long they took, and whether random numbers were drawn for them."""
+    device = comfy.model_management.get_torch_device()
+    devices = with_its_siblings(device)
+    before, started = random_state(*devices), time.perf_counter()
     results = encode(positions)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    wait_for(device)
     elapsed_ms = (time.perf_counter() - started) * 1000
-    return results, elapsed_ms, not all(map(torch.equal, before, _random_states()))
-
-
-def _random_states() -> list[torch.Tensor]:
-    states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        states += torch.cuda.get_rng_state_all()
-    if torch.xpu.is_available():
-        states += torch.xpu.get_rng_state_all()
-    if torch.backends.mps.is_available():
-        states.append(torch.mps.get_rng_state())
-    return states
+    is_same = map(torch.equal, before.values(), random_state(*devices).values())
+    return results, elapsed_ms, not all(is_same)

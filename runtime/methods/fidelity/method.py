@@ -14,15 +14,16 @@ from comfy.sd import VAE
 from ....cache_backends import similarity
 from ....cache_backends.profiles.bands import Bands
 from ....cache_backends.profiles.trials import latent_psnr
-from ...blocks.memory import MemoryPlan
+from ...blocks.memory import MemoryPlan, free_sampling_memory
 from ...reporting.events import show_activity
 from ...reporting.records import MethodReport, Note, method_report
-from ...sampling.job import SamplingJob
+from ...sampling.job import JobOutline, SamplingJob
 from ...sampling.method import Method, MethodRun, SampleAgain
 from ...sampling.timeline import Timeline
 from . import baselines, pictures
 
 Pair = tuple[np.ndarray | None, np.ndarray | None]
+LATENTS_HELD = 5  # They are the fast result, and two copies of each of the two inputs.
 TITLE = "Measure Fidelity:"
 NO_SPEED_UP = Note(
     "there is nothing to compare, because no cache of Slipstream's or ComfyUI's is at work on this "
@@ -57,6 +58,9 @@ class FidelityMethod(Method):
     slot = "fidelity"
 
     vae: VAE | None
+
+    def memory_plan(self, job: JobOutline) -> MemoryPlan:
+        return job.holding(LATENTS_HELD)
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "FidelityRun":
         return FidelityRun(job, self.vae)
@@ -114,6 +118,7 @@ class FidelityRun(MethodRun):
         """By the best decoder that works."""
         job, notes = self._job, [NO_VAE]
         if vae := self._vae:
+            free_sampling_memory()
             try:
                 return (
                     "vae",

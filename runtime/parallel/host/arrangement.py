@@ -9,7 +9,7 @@ import torch
 from ...models.family import Family
 from ...models.shard_plan import ShardPlan
 from ...models.twins import modules_at
-from ..devices import DEFAULT_TIMEOUT
+from ..device_lists import DEFAULT_TIMEOUT
 from ..layout import REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS, Layout, choose_layout
 from ..messages import Memory, ModelDescription
 from ..transport.executor import Rank

@@ -8,7 +8,7 @@ from itertools import count
 from typing import ClassVar
 
 from ...reporting.events import prompt_server
-from ..devices import is_on_ray
+from ..device_lists import is_on_ray
 from ..transport.local import LocalExecutor
 from ..transport.on_ray import RayExecutor
 from ..worker.worker import Worker

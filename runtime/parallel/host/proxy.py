@@ -16,7 +16,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...options import Wrapper
 from ...sampling.plan import with_method
-from ..devices import RAY_CPU, RAY_GPU
+from ..device_lists import RAY_CPU, RAY_GPU
 from ..refusal import refuse
 from ..weights.files import ModelFile
 from . import refusals

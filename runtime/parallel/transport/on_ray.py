@@ -11,7 +11,7 @@ import comfy.model_management
 
 from ....cache_backends.libraries import RAY
 from ... import cluster
-from ..devices import RAY_CPU
+from ..device_lists import RAY_CPU
 from ..worker.groups import Meeting
 from .child import Channel
 from .executor import Rank, RankFailed

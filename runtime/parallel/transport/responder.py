@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ...devices import select
 from .pickling import decode, encode
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ class Responder:
     def answer(self, command: bytes) -> bytes:
         try:
             self._worker = self._worker or decode(self._startup).start()
-            if self._worker.device.type == "cuda":  # it is a thread's, and Ray uses several
-                torch.cuda.set_device(self._worker.device)
+            select(self._worker.device)  # Each thread has its own, and Ray uses several.
             return encode((decode(command)(self._worker), None))
         except Exception as error:  # whatever it is, the host has to hear of it
             traceback.print_exc()

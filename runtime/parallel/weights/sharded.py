@@ -17,8 +17,8 @@ from comfy.model_patcher import ModelPatcher
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 from torch.nn import Module, ModuleList, Parameter
 
+from ...devices import has_nccl
 from ...models.twins import linear_layers
-from ..devices import has_nccl
 from .files import inner_tensors, loaded_bytes, settle, unmap
 from .replicated import ReplicatedWeights
 

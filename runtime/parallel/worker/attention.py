@@ -11,6 +11,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from ...devices import attention_and_log_sum_exp
 from .collectives import Pending, all_gather, all_to_all, length_of, part
 from .groups import Groups
 
@@ -96,16 +97,8 @@ def _to_tokens(
 
 def partial_attention(*qkv: torch.Tensor) -> torch.Tensor:
     """Over some of the keys. A last channel has the log-sum-exp, from torch's own kernels."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
-    aten = torch.ops.aten
-    if q.device.type == "cpu":
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
-    elif q.dtype != torch.float32 and torch.cuda.get_device_capability(q.device)[0] >= 8:
-        out, lse, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
-    else:
-        out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
-    lse = lse[..., : q.shape[2], None]  # CUDA pads its length
-    return torch.cat([out.float(), lse.float()], -1).transpose(1, 2)
+    out, lse = attention_and_log_sum_exp(*(tensor.transpose(1, 2) for tensor in qkv))
+    return torch.cat([out.float(), lse[..., None].float()], -1).transpose(1, 2)
 
 
 def merged(partials: torch.Tensor) -> torch.Tensor:

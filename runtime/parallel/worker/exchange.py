@@ -8,8 +8,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from ...devices import Clock
 from ...options import Options
-from ...reporting.clock import Clock
 from ..layout import Layout
 from . import attention
 from .collectives import all_gather

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from ..devices import has_nccl
+from ...devices import has_nccl
 from ..layout import Layout
 
 # The host keeps the deadline. This only stops torch's own from coming first.

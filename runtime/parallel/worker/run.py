@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_map_only
 from ...blocks.compiling import Compile, with_higher_graph_limit
 from ...blocks.runner import LocalBlockRunner, ModelCall
 from ...blocks.spans import SpanSource
+from ...devices import Clock
 from ...models.registry import require_family
 from ...models.shard_plan import ShardPlan
 from ...models.twins import twin
 from ...options import Options
-from ...reporting.clock import clock_for
 from ..constants import Constant, compact
 from ..layout import Layout
 from ..messages import ForwardAnswer, ForwardRequest, Latent
@@ -35,7 +35,7 @@ class WorkerRun:
         model = weights.patcher.model
         self._weights, self._plan, self._spans = weights, plan, spans
         self._device, self._is_compiled = weights.patcher.load_device, compile_one is not None
-        self._family, self._clock = require_family(model, "A worker"), clock_for(self._device)
+        self._family, self._clock = require_family(model, "A worker"), Clock(self._device)
         self._sharded = ShardedNetwork(self._family, plan, compile_one)
         sharded = cast(BaseModel, twin(model, {"diffusion_model": self._sharded.network}))
         self._runner = LocalBlockRunner(sharded, spans, {})

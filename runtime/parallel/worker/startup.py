@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 from comfy.cli_args import args
 
+from ...devices import select
+
 if TYPE_CHECKING:
     from .worker import Worker
 
@@ -25,9 +27,8 @@ class Startup:
         device = torch.device(self.device)
         vars(args).update(self.flags, cpu=device.type == "cpu", cuda_malloc=False)
         args.highvram = args.gpu_only = False  # they would put a whole model on each card at once
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        elif sys.platform == "linux":
+        select(device)
+        if device.type == "cpu" and sys.platform == "linux":
             # gloo's reader would preempt the thread whose lock it needs, and spin for a time slice.
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

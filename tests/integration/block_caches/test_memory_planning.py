@@ -1,12 +1,23 @@
-"""ComfyUI leaves room for what a block cache will hold."""
+"""ComfyUI leaves room for what a method will hold."""
 
 import gc
 
 import comfy.model_management
+import numpy as np
 import pytest
 import torch
 
-from support.models import cache_dit, empty_latent, sample, shared_model, teacache
+from support import patches
+from support.models import (
+    auto_cache,
+    cache_dit,
+    cached_tensors,
+    empty_latent,
+    learning,
+    sample,
+    shared_model,
+    teacache,
+)
 from support.zoo import ZOO, job_for, specimen_model
 
 
@@ -23,18 +34,13 @@ def planned(monkeypatch):
     return amounts
 
 
+def storage_bytes(tensors):
+    storages = (getattr(tensor, "held", tensor).untyped_storage() for tensor in tensors)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 def cached_bytes():
-    """Of the tensors that the run's caches hold now, found through the garbage collector."""
-    pending = [o for o in gc.get_objects() if type(o).__name__ in ("TeaCache", "CacheDiT")]
-    seen, storages = set(), {}
-    while pending:
-        item = pending.pop()
-        if torch.is_tensor(item):
-            storages[item.untyped_storage().data_ptr()] = item.untyped_storage().nbytes()
-        elif id(item) not in seen and not callable(item):
-            seen.add(id(item))
-            pending += gc.get_referents(item)
-    return sum(storages.values())
+    return storage_bytes(cached_tensors())
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -90,3 +96,28 @@ def test_auto_moves_to_the_cpu_where_the_device_is_too_small(cached, monkeypatch
     assert tight.run["cache"]["memory"]["cache_device"] == "cpu"
     assert "stayed on the CPU, to spare VRAM" in tight.message
     assert tight.equals(roomy)
+
+
+@pytest.mark.usefixtures("profiles")
+@pytest.mark.parametrize("sampler", ["euler", "heun", "euler_cfg_pp"])
+def test_comfyui_plans_for_the_latents_of_auto_cache_and_of_learning(planned, sampler):
+    model = shared_model("flux")
+    latent, job = empty_latent(model, side=10), {"sampler": sampler, "steps": 40}
+
+    def reserved_and_held(patched, seed):
+        held = []
+
+        def measure(executor, *args, **kwargs):
+            tensors = [o for o in gc.get_objects() if isinstance(o, torch.Tensor) and o.numel()]
+            held.append(storage_bytes(t for t in tensors if t.numel() % latent.numel() == 0))
+            return executor(*args, **kwargs)
+
+        gc.freeze()
+        sample(patches.wrapped(patched, measure), latent=latent, seed=seed, **job)
+        return np.array([planned[-1], max(held)])
+
+    plain = reserved_and_held(model, 0)
+    for seed, profile in enumerate(("", None, "p")):
+        patched = learning(model) if profile is None else auto_cache(model, 2, profile)
+        reserved, held = reserved_and_held(patched, seed) - plain
+        assert latent.nbytes < held <= reserved <= 2 * held + 24 * latent.nbytes

@@ -4,9 +4,9 @@ import re
 
 import comfy.model_management
 import torch
-import torch.distributed as dist
 
 from ..cluster import CPU, wanted_devices
+from ..devices import with_its_siblings
 
 DEFAULT_TIMEOUT = 900
 RAY_GPU, RAY_CPU = "ray:gpu", "ray:cpu"  # one each, but a lone RAY_GPU is every GPU of the cluster
@@ -20,13 +20,10 @@ AUTO_WITHOUT_NCCL = (
 )
 
 
-def has_nccl() -> bool:
-    return bool(dist.is_available() and dist.is_nccl_available())
-
-
 def gpu_count() -> int:
-    on_cuda = comfy.model_management.get_torch_device().type == "cuda"
-    return torch.cuda.device_count() * on_cuda
+    """Counts only CUDA devices, since workers run on no other kind of GPU."""
+    device = comfy.model_management.get_torch_device()
+    return len(with_its_siblings(device)) if device.type == "cuda" else 0
 
 
 def is_on_ray(devices: tuple[str, ...]) -> bool:

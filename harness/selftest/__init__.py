@@ -1,0 +1,1 @@
+"""`slipstream selftest`: tries every node on this machine's own device."""
