@@ -6,8 +6,8 @@ from .encode_cache import EncodeCache
 from .learn_profile import LearnProfile
 from .measure_fidelity import MeasureFidelity
 from .other_packs.replacements import register_replacements
-from .parallel_vae_loader import ParallelVAELoader
-from .sequence_parallel_loader import SequenceParallelLoader
+from .parallel.parallel_vae_loader import ParallelVAELoader
+from .parallel.sequence_parallel_loader import SequenceParallelLoader
 from .server.profiles import register_routes
 from .server.templates import register_titles
 from .step_timing import StepTiming

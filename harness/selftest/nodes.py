@@ -17,8 +17,8 @@ from ...nodes.cache_dit import ApplyCacheDiT
 from ...nodes.encode_cache import EncodeCache
 from ...nodes.learn_profile import LearnProfile
 from ...nodes.measure_fidelity import MeasureFidelity
-from ...nodes.parallel_vae_loader import ParallelVAELoader
-from ...nodes.sequence_parallel_loader import SequenceParallelLoader
+from ...nodes.parallel.parallel_vae_loader import ParallelVAELoader
+from ...nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 from ...nodes.step_timing import StepTiming
 from ...nodes.teacache import ApplyTeaCache
 from ...nodes.timing_report import TimingReport

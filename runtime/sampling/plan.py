@@ -8,7 +8,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ..reporting.graph import NodeOrigin
 from .method import Method
-from .wrappers import around_loading, around_sampler
+from .running.wrappers import around_loading, around_sampler
 
 KEY = "slipstream"
 

@@ -23,8 +23,11 @@ class Cluster:
 
 @pytest.fixture(scope="package")
 def cluster(pytestconfig, tmp_path_factory):
-    from support.parallel import FOLDER, model_file  # pytest reads this before ComfyUI is chosen
-    from support.vaes import vae_file
+    from support.workers.loading import (
+        FOLDER,
+        model_file,
+    )  # pytest reads this before ComfyUI is chosen
+    from support.workers.vaes import vae_file
 
     ignore = shutil.ignore_patterns(".git", ".venv", "venv", "*.safetensors", "custom_nodes")
     comfyuis = [tmp_path_factory.mktemp(name) / "ComfyUI" for name in ("head", "other host")]

@@ -5,7 +5,7 @@ import pytest
 from slipstream.runtime import cluster as clusters
 from slipstream.runtime.parallel.device_lists import RAY_CPU
 from slipstream.runtime.parallel.host import pool
-from support.parallel import spread
+from support.workers.loading import spread
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from slipstream.harness.host import PACK_ROOT, Host
 from slipstream.harness.media.fidelity import psnr, result_frames
 from slipstream.harness.runner import run_prompt
 from slipstream.harness.server import ServerOptions, running_server
-from support.parallel import model_file
-from support.vaes import vae_file
+from support.workers.loading import model_file
+from support.workers.vaes import vae_file
 
 RAY = "ray:cpu,cpu"
 CACHES = {

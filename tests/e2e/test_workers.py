@@ -14,8 +14,8 @@ from slipstream.harness.runner import run_prompt
 from slipstream.harness.server import running_server
 from slipstream.harness.workflow import read_workflow, to_prompt
 from support.graphs import WORKFLOWS, ended, node_id, report_of
-from support.parallel import FOLDER, model_file, workers_of
-from support.vaes import vae_file
+from support.workers.loading import FOLDER, model_file, workers_of
+from support.workers.vaes import vae_file
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no CPU workers")
 LOADER = "SlipstreamSequenceParallelLoader"

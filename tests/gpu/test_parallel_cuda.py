@@ -6,15 +6,15 @@ import comfy.model_management
 import pytest
 import torch
 
-from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+from slipstream.nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.devices import has_nccl
 from slipstream.runtime.parallel.weights.files import ModelFile
 from slipstream.runtime.parallel.worker.attention import partial_attention
 from support import patches
 from support.models import cache_dit, empty_latent, sample, teacache
-from support.parallel import FOLDER, alone, spread
-from support.quantised import quantised_file
-from support.vaes import decoded, encoded, spread_vae, whole_vae
+from support.workers.loading import FOLDER, alone, spread
+from support.workers.quantised import quantised_file
+from support.workers.vaes import decoded, encoded, spread_vae, whole_vae
 
 DEVICES = os.environ.get("SLIPSTREAM_TEST_DEVICES", "cuda:0,cuda:0")
 pytestmark = [pytest.mark.devices("cuda"), pytest.mark.skipif(not has_nccl(), reason="needs NCCL")]

@@ -8,7 +8,7 @@ import torch
 
 from slipstream.cache_backends.libraries import CACHE_DIT
 from support.models import cache_dit, shared_model
-from support.parallel import spread
+from support.workers.loading import spread
 
 
 def test_a_torch_without_distributed_is_named_and_no_reinstall_is_advised(monkeypatch):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from support import patches
 from support.models import DEPTH, cache_dit, sample, teacache
-from support.parallel import alone, model_file
+from support.workers.loading import alone, model_file
 from support.zoo import job_for, specimen_model
 
 

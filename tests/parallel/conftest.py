@@ -13,7 +13,7 @@ def _workers_can_import_support():
 
 
 def _kept_pool(devices):
-    from support.parallel import spread  # pytest reads this file before ComfyUI is chosen
+    from support.workers.loading import spread  # pytest reads this file before ComfyUI is chosen
 
     keeper = spread("wan", devices)  # a pool ends with its last model, and takes seconds to start
     yield devices

@@ -8,8 +8,8 @@ from slipstream.runtime.models.registry import find_family
 from slipstream.runtime.parallel.host.arrangement import Settings
 from slipstream.runtime.parallel.host.proxy import load_in_workers
 from support.models import auto_cache, cache_dit, sample, teacache
-from support.parallel import assert_close
-from support.parallel_jobs import JOBS
+from support.workers.jobs import JOBS
+from support.workers.loading import assert_close
 from support.zoo import ZOO, SpecimenFile, specimen_model
 
 every_job = pytest.mark.parametrize("job", JOBS, ids=str)

@@ -18,16 +18,17 @@ from safetensors.torch import load_file, save_file
 
 from slipstream.harness.benchmarks.parallel.subjects import latent_of
 from slipstream.harness.benchmarks.sampling import random_text
-from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+from slipstream.nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.host.arrangement import Settings
 from slipstream.runtime.parallel.host.pool import Pool
 from slipstream.runtime.parallel.host.proxy import load_in_workers
 from slipstream.runtime.parallel.host.workers import LEAST_LOADING_SECONDS
 from slipstream.runtime.parallel.transport.child import Channel
 from slipstream.runtime.parallel.worker.worker import Worker
-from support import in_workers, patches
+from support import patches
 from support.models import cache_dit, empty_latent, sample
-from support.parallel import alone, assert_close, model_file, spread, workers_of
+from support.workers import in_workers
+from support.workers.loading import alone, assert_close, model_file, spread, workers_of
 from support.zoo import SpecimenFile
 
 

@@ -10,10 +10,10 @@ from comfy_extras.nodes_slg import SkipLayerGuidanceDiT, SkipLayerGuidanceDiTSim
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
 from slipstream.harness.benchmarks.sampling import random_text
-from support import in_workers
 from support.models import cache_dit, empty_latent, sample
-from support.parallel import alone, assert_close, spread
 from support.patches import seeded
+from support.workers import in_workers
+from support.workers.loading import alone, assert_close, spread
 
 pytestmark = pytest.mark.usefixtures("two")
 ULYSSES, RING, CFG = {"layout": "ulysses"}, {"layout": "ring"}, {"cfg_parallel": True}

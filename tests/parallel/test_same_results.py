@@ -15,7 +15,7 @@ from slipstream.runtime.models.registry import FAMILIES
 from slipstream.runtime.models.shard_plan import PerToken, ShardPlan
 from support import patches
 from support.models import auto_cache, cache_dit, empty_latent, learning, sample, teacache
-from support.parallel import alone, assert_close, spread, workers_of
+from support.workers.loading import alone, assert_close, spread, workers_of
 
 pytestmark = pytest.mark.usefixtures("two")
 SIDE = 10  # 25 tokens a frame, and 3 frames: uneven on 2 ranks and on 4

@@ -5,14 +5,14 @@ import nodes
 import pytest
 import torch
 
-from slipstream.nodes import parallel_vae_loader
 from slipstream.nodes.encode_cache import EncodeCache
-from slipstream.nodes.parallel_vae_loader import ParallelVAELoader
+from slipstream.nodes.parallel import parallel_vae_loader
+from slipstream.nodes.parallel.parallel_vae_loader import ParallelVAELoader
 from slipstream.runtime.parallel.host.workers import Workers
 from support.models import sample
-from support.parallel import spread, workers_of
 from support.patches import seeded
-from support.vaes import decoded, encoded, spread_vae, vae_file, whole_vae
+from support.workers.loading import spread, workers_of
+from support.workers.vaes import decoded, encoded, spread_vae, vae_file, whole_vae
 
 
 def assert_same(ours, expected):

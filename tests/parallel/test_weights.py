@@ -12,13 +12,14 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+from slipstream.nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.host.remote import RemoteModel
 from slipstream.runtime.parallel.messages import Memory
-from support import in_workers, patches
+from support import patches
 from support.models import auto_cache, cache_dit, empty_latent, sample, teacache
-from support.parallel import FOLDER, alone, assert_close, model_file, spread
-from support.quantised import expanded_file, quantised_file
+from support.workers import in_workers
+from support.workers.loading import FOLDER, alone, assert_close, model_file, spread
+from support.workers.quantised import expanded_file, quantised_file
 
 pytestmark = pytest.mark.usefixtures("two")
 MODES = ["replicated", "sharded", "tensor_parallel"]

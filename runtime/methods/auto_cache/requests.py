@@ -12,8 +12,8 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from ....cache_backends.jumps import JumpCounter
 from ...options import Options, with_wrapper
 from ...sampling.method import Evaluation
-from ...sampling.model_calls import DRY_RUN
 from ...sampling.rehearsal import after_hooks
+from ...sampling.running.model_calls import DRY_RUN
 
 KEY = "slipstream_requests"
 POST_CFG = "sampler_post_cfg_function"

@@ -16,7 +16,7 @@ from slipstream.runtime.models.registry import FAMILIES, find_family
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import cache_dit, counting_blocks, flat, sample, teacache, timed
-from support.parallel_jobs import JOBS
+from support.workers.jobs import JOBS
 from support.zoo import FLUX, ZOO, built, job_for, randomised, specimen_model
 
 every_model = pytest.mark.parametrize("name", ZOO)

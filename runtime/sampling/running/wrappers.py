@@ -12,17 +12,17 @@ import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy.samplers import KSAMPLER, CFGGuider
 
-from ..blocks.memory import LatentShapes, MemoryPlan, reserve
-from ..devices import drawing_from, random_state
-from ..options import Options, with_wrapper
-from ..reporting.events import PageEvents
-from ..reporting.graph import NodeOrigin
-from . import core_caches
-from .job import JobOutline, SamplingJob
-from .method import Method, MethodRun, Sampled
-from .rehearsal import separate_copy
+from ...blocks.memory import LatentShapes, MemoryPlan, reserve
+from ...devices import drawing_from, random_state
+from ...options import Options, with_wrapper
+from ...reporting.events import PageEvents
+from ...reporting.graph import NodeOrigin
+from .. import core_caches
+from ..job import JobOutline, SamplingJob
+from ..method import Method, MethodRun, Sampled
+from ..rehearsal import separate_copy
+from ..streams import all_conds
 from .run import Run
-from .streams import all_conds
 from .summary import publish
 
 KEY = "slipstream_preparation"

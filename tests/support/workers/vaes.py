@@ -10,9 +10,9 @@ from comfy.ldm.wan import vae2_2
 from comfy.taesd.taesd import TAESD
 
 from slipstream.harness.benchmarks import encoders
-from slipstream.nodes.parallel_vae_loader import ParallelVAELoader
+from slipstream.nodes.parallel.parallel_vae_loader import ParallelVAELoader
 
-from .parallel import FOLDER
+from .loading import FOLDER
 
 FLUX2 = {"z_channels": 32, "batch_norm_latent": True}
 VAES = {

@@ -7,15 +7,15 @@ import torch
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
-from ...cache_backends.decision import Decision, Reason
-from ..devices import Clock
-from ..options import Options, with_wrapper
-from ..reporting.events import PageEvents
-from ..reporting.records import CallRecord
-from .job import SamplingJob
-from .method import Evaluation, Guide, MethodRun
+from ....cache_backends.decision import Decision, Reason
+from ...devices import Clock
+from ...options import Options, with_wrapper
+from ...reporting.events import PageEvents
+from ...reporting.records import CallRecord
+from ..job import SamplingJob
+from ..method import Evaluation, Guide, MethodRun
+from ..timeline import EvaluationRecord, Timeline
 from .model_calls import DRY_RUN, ModelCalls
-from .timeline import EvaluationRecord, Timeline
 
 KEY = "slipstream"
 

@@ -12,10 +12,10 @@ import psutil
 import torch
 
 from slipstream.harness.demo import architectures
-from slipstream.nodes.sequence_parallel_loader import SequenceParallelLoader
+from slipstream.nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 
-from .models import NETWORKS
-from .zoo import specimen_model
+from ..models import NETWORKS
+from ..zoo import specimen_model
 
 # 3 heads leave a remainder on 2 ranks and on 4; 1 head leaves ranks with none.
 KINDS = NETWORKS | {

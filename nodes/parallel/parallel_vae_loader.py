@@ -3,19 +3,19 @@ import logging
 import folder_paths
 from comfy_api.latest import io
 
-from ..cache_backends.libraries import require_distributed
-from ..runtime.devices import has_nccl
-from ..runtime.models.vaes import COVERED, divides_by_rows
-from ..runtime.parallel.device_lists import (
+from ...cache_backends.libraries import require_distributed
+from ...runtime.devices import has_nccl
+from ...runtime.models.vaes import COVERED, divides_by_rows
+from ...runtime.parallel.device_lists import (
     AUTO_WITHOUT_NCCL,
     DEFAULT_TIMEOUT,
     choose_devices,
     gpu_count,
 )
-from ..runtime.parallel.weights.files import VaeFile
-from ..runtime.reporting import journal
-from ..runtime.reporting.events import show_activity
-from .inputs import CATEGORY, SPEED_WORDS
+from ...runtime.parallel.weights.files import VaeFile
+from ...runtime.reporting import journal
+from ...runtime.reporting.events import show_activity
+from ..inputs import CATEGORY, SPEED_WORDS
 
 
 class ParallelVAELoader(io.ComfyNode):
@@ -70,7 +70,7 @@ class ParallelVAELoader(io.ComfyNode):
         if chosen:
             show_activity(journal.executing_node(), "Starting the workers…")
             require_distributed("Parallel VAE Loader")
-            from ..runtime.parallel.host.vae import in_workers  # it needs torch.distributed
+            from ...runtime.parallel.host.vae import in_workers  # it needs torch.distributed
 
             vae = in_workers(vae, file, chosen, timeout)
             names = [str(rank) for rank in vae.first_stage_model.workers().ranks]

@@ -5,23 +5,23 @@ import folder_paths
 import torch
 from comfy_api.latest import io
 
-from ..cache_backends.libraries import require_distributed
-from ..runtime.devices import has_nccl
-from ..runtime.parallel.device_lists import (
+from ...cache_backends.libraries import require_distributed
+from ...runtime.devices import has_nccl
+from ...runtime.parallel.device_lists import (
     DEFAULT_TIMEOUT,
     WITHOUT_NCCL,
     choose_devices,
     gpu_count,
 )
-from ..runtime.parallel.layout import LAYOUTS, REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS
-from ..runtime.parallel.weights.files import ModelFile
-from ..runtime.parallel.weights.gguf_files import is_gguf
-from ..runtime.reporting import journal
-from ..runtime.reporting.events import show_activity
-from .inputs import CATEGORY, SPEED_WORDS
+from ...runtime.parallel.layout import LAYOUTS, REPLICATED, SHARDED, TENSOR_PARALLEL, WEIGHTS
+from ...runtime.parallel.weights.files import ModelFile
+from ...runtime.parallel.weights.gguf_files import is_gguf
+from ...runtime.reporting import journal
+from ...runtime.reporting.events import show_activity
+from ..inputs import CATEGORY, SPEED_WORDS
 
 if TYPE_CHECKING:
-    from ..runtime.parallel.host.remote import RemoteModel
+    from ...runtime.parallel.host.remote import RemoteModel
 
 FOLDERS = ("diffusion_models", "checkpoints")  # a name in both means the first
 WEIGHT_DTYPES: dict[str, dict[str, object]] = {
@@ -122,8 +122,8 @@ class SequenceParallelLoader(io.ComfyNode):
             )
             require_distributed("Sequence-Parallel Loader")
             # Here, so that the other nodes load without torch.distributed.
-            from ..runtime.parallel.host.arrangement import Settings
-            from ..runtime.parallel.host.proxy import load_in_workers
+            from ...runtime.parallel.host.arrangement import Settings
+            from ...runtime.parallel.host.proxy import load_in_workers
 
             model = load_in_workers(file, chosen, Settings(layout, cfg_parallel, timeout, weights))
             message = _description(model.model.remote)
@@ -146,7 +146,7 @@ def _path_of(name: str) -> str:
 
 
 def _description(remote: "RemoteModel") -> str:
-    from ..runtime.parallel.host.arrangement import gigabytes
+    from ...runtime.parallel.host.arrangement import gigabytes
 
     devices, arrangement = remote.devices, remote.arrangement
     holding = {

@@ -7,8 +7,8 @@ from comfy.nested_tensor import NestedTensor
 
 from slipstream.harness.benchmarks.sampling import random_text
 
-from .patches import FixedControl, seeded
-from .zoo import TEXT, WIDTH, ZOO, specimen_model
+from ..patches import FixedControl, seeded
+from ..zoo import TEXT, WIDTH, ZOO, specimen_model
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from typing import cast
 
 import torch
 
-from ..devices import name_of
-from ..models.registry import find_family, model_name
-from ..reporting import journal
-from ..reporting.events import PageEvents
-from ..reporting.records import MethodReport, RunReport
-from .job import SamplingJob
-from .method import MethodRun
-from .timeline import Timeline
+from ...devices import name_of
+from ...models.registry import find_family, model_name
+from ...reporting import journal
+from ...reporting.events import PageEvents
+from ...reporting.records import MethodReport, RunReport
+from ..job import SamplingJob
+from ..method import MethodRun
+from ..timeline import Timeline
 
 
 def publish(

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from .parallel import model_file
+from .loading import model_file
 
 
 def _is_quantised(name, weight):

@@ -11,17 +11,17 @@ from comfy.model_base import BaseModel
 from comfy.patcher_extension import WrapperExecutor
 from torch.nn import Module
 
-from ..blocks.remote import remote_of
-from ..blocks.runner import BlockRunner, LocalBlockRunner, ModelCall
-from ..blocks.spans import CallPosition, SpanSource
-from ..models.family import ModelInputs
-from ..models.twins import twin
-from ..options import Options
-from ..reporting.records import CallRecord
-from .core_caches import CoreCacheObserver
-from .job import SamplingJob
-from .streams import Streams, conditioning_label
-from .timeline import EvaluationRecord, Timeline
+from ...blocks.remote import remote_of
+from ...blocks.runner import BlockRunner, LocalBlockRunner, ModelCall
+from ...blocks.spans import CallPosition, SpanSource
+from ...models.family import ModelInputs
+from ...models.twins import twin
+from ...options import Options
+from ...reporting.records import CallRecord
+from ..core_caches import CoreCacheObserver
+from ..job import SamplingJob
+from ..streams import Streams, conditioning_label
+from ..timeline import EvaluationRecord, Timeline
 
 DRY_RUN = "slipstream_dry_run"
 

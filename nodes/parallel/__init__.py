@@ -1,0 +1,1 @@
+"""The loaders that spread a model or a VAE over several devices."""

@@ -1,0 +1,1 @@
+"""Carries out a sampling run: passes it through the methods, and records what happens."""
