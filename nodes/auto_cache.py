@@ -5,7 +5,7 @@ from ..cache_backends.auto.config import AutoCacheConfig
 from ..runtime.methods.auto_cache import profile_files
 from ..runtime.methods.auto_cache.method import AutoCacheMethod
 from ..runtime.methods.cache import with_cache
-from .inputs import CACHE_WORDS, CATEGORY
+from .inputs import CACHE_WORDS, CATEGORY, model_input
 
 
 class ApplyAutoCache(io.ComfyNode):
@@ -19,7 +19,7 @@ class ApplyAutoCache(io.ComfyNode):
             description="Samples as much faster as you ask, by forecasting whole steps and "
             "correcting the forecasts afterwards. Lossy. Works on any model.",
             inputs=[
-                io.Model.Input("model", tooltip="Any model."),
+                model_input(AutoCacheMethod, "Any model."),
                 io.Float.Input(
                     "speedup",
                     default=AutoCacheConfig.speedup,

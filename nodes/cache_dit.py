@@ -6,7 +6,7 @@ from comfy_api.latest import io
 from ..cache_backends.cache_dit import CALIBRATORS, SCM_POLICIES, SCM_PRESETS, CacheDiTConfig
 from ..runtime.methods.cache import with_cache
 from ..runtime.methods.cache_dit import CacheDiTMethod
-from .inputs import CACHE_WORDS, CATEGORY, cache_device, window
+from .inputs import CACHE_WORDS, CATEGORY, cache_device, model_input, window
 
 DEFAULTS = CacheDiTConfig()
 
@@ -40,9 +40,9 @@ class ApplyCacheDiT(io.ComfyNode):
             description="Samples faster by running the first blocks, and skipping the rest when "
             "those barely changed. Lossy: a higher rdt is faster and less faithful.",
             inputs=[
-                io.Model.Input(
-                    "model",
-                    tooltip="A transformer: FLUX, Wan, Qwen-Image, Z-Image, LTX and others.",
+                model_input(
+                    CacheDiTMethod,
+                    "A transformer: FLUX, Wan, Qwen-Image, Z-Image, LTX and others.",
                 ),
                 _count("Fn", 1, "How many first blocks always run. The decision rests on them."),
                 _count("Bn", 0, "How many last blocks always run, to refine a reused step."),

@@ -4,11 +4,19 @@ import uuid
 
 from comfy_api.latest import io
 
+from ..runtime.options import ROLE
+from ..runtime.sampling.method import Method
+
 CATEGORY = "slipstream"
 # What people type into the node search.
 SPEED_WORDS = ("speed", "speed up", "fast", "faster", "accelerate", "optimize", "performance")
 CACHE_WORDS = (*SPEED_WORDS, "cache", "wavespeed", "skip steps")
 MEASURING_WORDS = ("benchmark", "speed", "measure", "performance")
+
+
+def model_input(method: type[Method], tooltip: str) -> io.Model.Input:
+    """Carries the method's role into /object_info, where the harness and the page read it."""
+    return io.Model.Input("model", tooltip=tooltip, extra_dict={ROLE: method.role})
 
 
 def cache_device(optional: bool = False) -> io.Combo.Input:
@@ -41,5 +49,5 @@ def window(measure: str, rare: bool = False) -> list[io.Float.Input]:
 
 
 def never_cached() -> str:
-    """A new fingerprint. The usual NaN would end up in saved PNGs, and spoil their JSON."""
+    """Returns a new fingerprint. The usual NaN would spoil the JSON in saved PNGs."""
     return uuid.uuid4().hex

@@ -5,7 +5,7 @@ from ..runtime.methods.auto_cache.learning import LearningMethod
 from ..runtime.methods.auto_cache.profile_files import clean_name
 from ..runtime.sampling import core_caches
 from ..runtime.sampling.plan import with_method
-from .inputs import CATEGORY, SPEED_WORDS
+from .inputs import CATEGORY, SPEED_WORDS, model_input
 
 
 class LearnProfile(io.ComfyNode):
@@ -19,7 +19,7 @@ class LearnProfile(io.ComfyNode):
             description="Learns your model from a few ordinary runs, so that Apply Auto Cache can "
             "go faster at the same fidelity. You get your plain picture, in up to twice the time.",
             inputs=[
-                io.Model.Input("model", tooltip="Any model, with the LoRAs that you will use."),
+                model_input(LearningMethod, "Any model, with the LoRAs that you will use."),
                 io.String.Input(
                     "name",
                     default="my_profile",

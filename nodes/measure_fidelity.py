@@ -4,7 +4,7 @@ from comfy_api.latest import io
 
 from ..runtime.methods.fidelity.method import FidelityMethod
 from ..runtime.sampling.plan import with_method
-from .inputs import CATEGORY, MEASURING_WORDS
+from .inputs import CATEGORY, MEASURING_WORDS, model_input
 
 
 class MeasureFidelity(io.ComfyNode):
@@ -18,7 +18,7 @@ class MeasureFidelity(io.ComfyNode):
             description="Shows what a cache costs: samples once more without it, and shows both "
             "pictures with their PSNR, SSIM and measured speed-up. Your result stays the same.",
             inputs=[
-                io.Model.Input("model", tooltip="Any model, before or after a cache node."),
+                model_input(FidelityMethod, "Any model, before or after a cache node."),
                 io.Vae.Input(
                     "vae",
                     optional=True,

@@ -3,7 +3,7 @@ from comfy_api.latest import io
 
 from ..runtime.methods.timing import Timing
 from ..runtime.sampling.plan import with_method
-from .inputs import CATEGORY, MEASURING_WORDS, never_cached
+from .inputs import CATEGORY, MEASURING_WORDS, model_input, never_cached
 
 
 class StepTiming(io.ComfyNode):
@@ -17,7 +17,7 @@ class StepTiming(io.ComfyNode):
             description="Times every step of the samplers that use this model, with or without a "
             "cache. Add Timing Report after the sampler to save the numbers.",
             inputs=[
-                io.Model.Input("model", tooltip="Any model, before or after a cache node."),
+                model_input(Timing, "Any model, before or after a cache node."),
                 io.Boolean.Input(
                     "always_resample",
                     default=False,

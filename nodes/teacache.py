@@ -9,7 +9,7 @@ from ..cache_backends.teacache import AUTO, SELF_CALIBRATING, TeaCacheConfig
 from ..runtime.methods import calibrations
 from ..runtime.methods.cache import with_cache
 from ..runtime.methods.teacache import TeaCacheMethod
-from .inputs import CACHE_WORDS, CATEGORY, cache_device, window
+from .inputs import CACHE_WORDS, CATEGORY, cache_device, model_input, window
 
 
 class ApplyTeaCache(io.ComfyNode):
@@ -24,9 +24,9 @@ class ApplyTeaCache(io.ComfyNode):
             description="Samples faster by skipping every block on steps whose output would "
             "barely change. Lossy: a higher threshold is faster and less faithful.",
             inputs=[
-                io.Model.Input(
-                    "model",
-                    tooltip="A transformer: FLUX, Wan, Qwen-Image, Z-Image, LTX and others.",
+                model_input(
+                    TeaCacheMethod,
+                    "A transformer: FLUX, Wan, Qwen-Image, Z-Image, LTX and others.",
                 ),
                 io.Combo.Input(
                     "model_type",

@@ -5,6 +5,7 @@ from typing import Any
 
 Options = dict[str, Any]  # model_options, transformer_options, a conditioning, a call's keywords
 Wrapper = Callable[..., object]
+ROLE = "slipstream_role"  # Under this key, a node's MODEL input says what its method does.
 
 
 def with_wrapper(

@@ -1,9 +1,29 @@
-"""How far the sampler's latent is from where it would be, had it been given the best estimates."""
+"""Repaying: how far the sampler's latent is from where our best estimates would have put it.
 
+A sampler that adds no noise is linear in the velocities that it is given (`policy.py` has the
+symbols). With R the response, its latent at evaluation k is
+
+    x[k] = (a multiple of the start latent) + sum over j < k of R[k, j] * given[j].
+
+On a skipped evaluation j it is given a forecast. Later real evaluations yield a better estimate of
+that velocity, but the sampler has moved on. So it is owed
+
+    debt[k] = sum over j < k of R[k, j] * (estimate[j] - given[j]).
+
+The model is run at x[k] + debt[k], which is where the better estimates lead. The sampler's own
+latent is left alone until the last evaluation, whose answer also carries the debt of the result.
+
+Each estimate and each given velocity is a weighted sum of a few known tensors. So the account
+holds only those weights, and a tensor is formed when a debt is needed.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 import numpy as np
 import torch
+
+RESULT = -1  # As an index of the response, it stands for the sampler's result.
 
 
 def weighted_sum(weights: Iterable[float], tensors: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -14,63 +34,76 @@ def weighted_sum(weights: Iterable[float], tensors: Iterable[torch.Tensor]) -> t
     return total
 
 
-class Debt:
-    """Keeps the latest real velocities, and every other velocity as weights on those."""
+class Debt(ABC):
+    """The account of one run. A subclass keeps the known tensors, in the way that suits it."""
 
-    def __init__(self, response: np.ndarray, scales: np.ndarray) -> None:
-        """`response[c, k, j]` is how much of velocity j's part c is in the latent at evaluation k.
+    def __init__(self, response: np.ndarray, shape: tuple[int, ...], mask: torch.Tensor | None):
+        """`shape` ends in (velocities, known tensors). Values where `mask` is 0 may not move."""
+        self.given, self.estimated = np.zeros((2, *shape))
+        self._response, self._mask = response, mask
+        self._last_response = float(response[0, RESULT, -1])
 
-        The last k stands for the sampler's result.
-        """
-        self.velocities: dict[int, torch.Tensor] = {}
-        self._response, self._scales = response, scales
-        # [j, i]: the weight of real velocity i in what the sampler got for j, and in j's estimate.
-        self._returned, self._estimated = np.zeros((2, response.shape[2], response.shape[2]))
-        # The debt of the velocities that are no longer kept.
+    def owed(self, response: np.ndarray, known: list[int] | slice) -> np.ndarray:
+        """Returns a debt as weights on the `known` tensors, from one row of the response."""
+        return response @ (self.estimated[..., known] - self.given[..., known])
+
+    @abstractmethod
+    def at(self, index: int) -> torch.Tensor | float:
+        """Returns the debt in the latent of this evaluation, or in the `RESULT`."""
+
+    def shift(self, index: int) -> torch.Tensor | float:
+        """Returns what to add to the sampler's latent to get the one that the model should see."""
+        # A soft mask scales a velocity once as it leaves the model, and once more in the latent.
+        return self.at(index) if self._mask is None else self.at(index) * self._mask**2
+
+    def repaid(self, velocity: torch.Tensor) -> torch.Tensor:
+        """Returns the last evaluation's velocity, changed so that the result gets its debt."""
+        velocity = velocity.clone()
+        velocity[0] += self.at(RESULT) / self._last_response
+        return velocity
+
+
+class RecentDebt(Debt):
+    """Its known tensors are the latest real velocities, so memory does not grow with the steps."""
+
+    def __init__(self, response: np.ndarray, scales: np.ndarray, mask: torch.Tensor | None) -> None:
+        super().__init__(response, (len(scales), len(scales)), mask)
+        self.velocities: dict[int, torch.Tensor] = {}  # They are listed by evaluation.
+        self._scales = scales
+        # The debt of the dropped velocities is kept twice: for the latent, and for the result.
         self._settled: torch.Tensor | float = 0.0
         self._settled_in_result: torch.Tensor | float = 0.0
 
     def forecast(self, index: int, known: list[int], weights: np.ndarray) -> torch.Tensor:
-        self._returned[index, known] = self._estimated[index, known] = weights
+        self.given[index, known] = self.estimated[index, known] = weights
         return weighted_sum(weights, (self.velocities[real] for real in known))
 
     def revise(self, skipped: list[int], known: list[int], weights: np.ndarray) -> None:
-        self._estimated[skipped] = 0
-        self._estimated[np.ix_(skipped, known)] = weights
+        self.estimated[skipped] = 0
+        self.estimated[np.ix_(skipped, known)] = weights
 
     def at(self, index: int) -> torch.Tensor | float:
-        """In the latent of evaluation `index`."""
-        return self._kept_debt(index) + self._settled * float(self._scales[index])
-
-    def in_result(self) -> torch.Tensor | float:
-        return self._kept_debt(-1) + self._settled_in_result
-
-    def part_shares(self, start: int, stop: int) -> np.ndarray:
-        """How the sampler mixes a velocity's parts between two evaluations. They sum to one."""
-        weights = self._response[:, stop, start:stop].sum(1)
-        return weights / weights.sum() if abs(weights.sum()) > 1e-6 else np.eye(len(weights))[0]
+        weights = self._weights(index).ravel()
+        parts = (part for velocity in self.velocities.values() for part in velocity)
+        kept = weighted_sum(weights, parts) if weights.any() else 0.0
+        if index == RESULT:
+            return kept + self._settled_in_result
+        return kept + self._settled * float(self._scales[index])
 
     def drop_oldest(self, index: int) -> None:
-        """Keeps memory flat in the steps.
+        """Lets the next velocity take over the oldest one's weights, and settles the difference.
 
-        The next velocity takes over the oldest one's weights, and their small difference is
-        settled. Multistep samplers go on reweighting it for a few steps, so its share of the result
-        is kept apart, and exactly.
+        Multistep samplers go on reweighting that difference for a few steps. So its share of the
+        latent is taken as it stands at `index`, and its share of the result is kept exactly.
         """
         oldest, heir, *_ = self.velocities
-        now, in_result = self._owed(index)[0] / self._scales[index], self._owed(-1)[0]
+        now, in_result = self._weights(index)[0] / self._scales[index], self._weights(RESULT)[0]
         difference = self.velocities.pop(oldest) - self.velocities[heir]
         self._settled += weighted_sum(now, difference)
         self._settled_in_result += weighted_sum(in_result, difference)
-        for weights in (self._returned, self._estimated):
+        for weights in (self.given, self.estimated):
             weights[:, heir] += weights[:, oldest]
 
-    def _kept_debt(self, index: int) -> torch.Tensor | float:
-        weights = self._owed(index).ravel()
-        parts = (part for velocity in self.velocities.values() for part in velocity)
-        return weighted_sum(weights, parts) if weights.any() else 0.0
-
-    def _owed(self, index: int) -> np.ndarray:
-        """(kept velocities, parts)."""
-        kept = list(self.velocities)
-        return (self._response[:, index] @ (self._estimated[:, kept] - self._returned[:, kept])).T
+    def _weights(self, index: int) -> np.ndarray:
+        """Returns the debt as (kept velocities, parts)."""
+        return self.owed(self._response[:, index], list(self.velocities)).T

@@ -1,8 +1,9 @@
-"""Forecast and repay: a whole sampling run on a budget of model evaluations.
+"""The default policy, which runs a whole sampling job on a budget of model evaluations.
 
-A skipped evaluation gets a forecast from the last real ones. The next real evaluation lets the
-skipped ones be interpolated, which is far more exact, and the difference is a debt. The model is
-always evaluated at latent plus debt, and the last evaluation pays the debt off.
+`placement.py` says which evaluations are real. For a skipped one, `kriging.py` forecasts the
+velocity from the last real ones. The next real one lets the skipped ones be interpolated, which is
+far more exact, and `debt.py` repays the difference. Where `alarm.py` finds that forecasts have
+failed, skipped evaluations are computed after all.
 """
 
 from collections import deque
@@ -11,18 +12,17 @@ import numpy as np
 import torch
 
 from ..decision import Decision, Reason
-from .debt import Debt, weighted_sum
+from .alarm import Alarm
+from .debt import RecentDebt
 from .kriging import KrigingRules
 from .placement import Placement, progress
 from .policy import SIGNAL_SHARE, EvaluationSchedule, Request
 
-WINDOW = 4  # real evaluations that an estimate rests on
-KEPT_REQUESTS = 3  # skipped evaluations that can still be computed afterwards
-LARGEST_CORRECTION = 3.0  # of a velocity, for each unit that the latent was off
-# Forecasts have failed when a miss is this many times the two before it, and not negligible,
-JUMP_RATIO, LEAST_JUMP = 8.0, 0.05
-# or when a miss times the length of its gap, in t, comes to this.
-LARGEST_DRIFT = 0.2
+WINDOW = 4  # An estimate rests on this many real evaluations.
+KEPT_REQUESTS = 3  # This many skipped evaluations can still be computed afterwards.
+LARGEST_CORRECTION = (
+    3.0  # It bounds the change of a velocity for each unit that the latent was off.
+)
 
 
 class Forecaster:
@@ -34,14 +34,11 @@ class Forecaster:
         mask: torch.Tensor | None = None,
     ) -> None:
         """`mask` is the share of each latent value that the sampler is free to change."""
-        self._schedule, self._mask = schedule, mask
-        self._last_response = float(response[0, -1, -1])
-        self._placement = Placement(schedule)
+        self._schedule, self._placement = schedule, Placement(schedule)
         self._rules = KrigingRules(progress(schedule), schedule.sigmas)
-        self._debt = Debt(response, schedule.scales)
+        self._alarm = Alarm(schedule, response, self._rules)
+        self._debt = RecentDebt(response, schedule.scales, mask)
         self._skipped: deque[tuple[int, torch.Tensor, Request]] = deque(maxlen=KEPT_REQUESTS)
-        # Times t, which makes them misses of the denoised latent.
-        self._recent_misses: deque[float] = deque(maxlen=2)
         self._left, self._has_failed_before = budget, False
         self._index = self._next_real = self._stretch_start = 0
 
@@ -55,14 +52,13 @@ class Forecaster:
             return self._schedule.denoised(index, x, velocity), Decision(Reason.FORECAST)
         velocity, decision = self._compute(index, x, request)
         if index == len(self._schedule) - 1:
-            velocity = velocity.clone()
-            velocity[0] += self._debt.in_result() / self._last_response
+            velocity = self._debt.repaid(velocity)
         return self._schedule.denoised(index, x, velocity), decision
 
     def _compute(
         self, index: int, x: torch.Tensor, request: Request
     ) -> tuple[torch.Tensor, Decision]:
-        # Only now, when no estimate that can still be revised rests on them.
+        # Old velocities are dropped here and no sooner, because revising an estimate needs them.
         while len(self._debt.velocities) > WINDOW:
             self._debt.drop_oldest(index)
         velocity, shift = self._evaluate(index, x, request)
@@ -79,15 +75,15 @@ class Forecaster:
             if has_failed and self._skipped:
                 reason = Reason.FORECAST_MISSED
                 self._compute_skipped(KEPT_REQUESTS)
-                velocity, shift = self._evaluate(index, x, request)  # now on the right path
+                velocity, shift = self._evaluate(index, x, request)  # The debt is now exact.
                 _, has_failed = self._test(index, velocity)
-                if self._has_failed_before:  # so it is no single switch
+                if self._has_failed_before:  # A second failure is no single switch.
                     self._left *= 2
                 self._has_failed_before = True
             if has_failed:
                 self._restart(index)
-            elif miss is not None and self._is_new_sigma(index):
-                self._recent_misses.append(miss * self._schedule.times[index])
+            elif miss is not None:
+                self._alarm.accept(self._known(), index, miss)
         self._skipped.clear()
         self._next_real = self._placement.next_after(index, self._left)
         return self._learn(index, velocity, shift), Decision(reason, miss)
@@ -104,47 +100,22 @@ class Forecaster:
     def _restart(self, index: int) -> None:
         """The velocity has jumped, so earlier ones say nothing of later ones."""
         self._stretch_start = index
-        self._recent_misses.clear()
+        self._alarm.forget()
 
     def _evaluate(
         self, index: int, x: torch.Tensor, request: Request
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        shift = self._shift(index)
+        shift = self._debt.shift(index)
         x = x + shift
         return self._schedule.velocity(index, x, request.compute(x)), shift
 
-    def _shift(self, index: int) -> torch.Tensor | float:
-        """From the sampler's latent to the one that the model should see."""
-        debt = self._debt.at(index)
-        return debt if self._mask is None else debt * self._mask**2
-
-    def _is_new_sigma(self, index: int) -> bool:
-        """A forecast for a sigma that has been passed is easier, and no measure of the others."""
-        return bool(self._schedule.sigmas[index] < self._schedule.sigmas[self._known()].min())
-
     def _known(self) -> list[int]:
+        """Lists the real evaluations that estimates may rest on: the last few since a jump."""
         return [real for real in self._debt.velocities if real >= self._stretch_start][-WINDOW:]
 
     def _test(self, index: int, velocity: torch.Tensor) -> tuple[float | None, bool]:
-        """By what share of its length a forecast misses this velocity, and if that is a failure."""
-        if not (known := self._known()):
-            return None, False
-        rows = torch.stack([*(self._debt.velocities[real] for real in known), velocity])
-        shares = self._debt.part_shares(known[-1], index)
-        rows = weighted_sum(shares, rows.unbind(1)).flatten(1)
-        rows[:-1] -= rows[-1]
-        products = np.array((rows @ rows.T).tolist())  # the one read from the device
-        # Squared, of the shorter of the last two velocities, so that no miss is capped at 1.
-        length = min(products[-1, -1], products[-2:, -2:].sum())
-        if not (np.isfinite(products).all() and length > 0):
-            return None, False
-        before, now = self._schedule.times[[known[-1], index]]
-        jump = max(JUMP_RATIO * max(self._recent_misses, default=np.inf), LEAST_JUMP)
-        # cfg_pp takes a large difference of the parts, which also magnifies what follows a drift.
-        drift = LARGEST_DRIFT / np.abs(shares).sum() ** 0.5
-        limit = min(jump / now, drift / max(before - now, 1e-9))
-        miss = self._rules.test(known, index, products[:-1, :-1] / length, limit)
-        return miss, bool(miss > limit)
+        known = {real: self._debt.velocities[real] for real in self._known()}
+        return self._alarm.test(known, index, velocity)
 
     def _learn(
         self, index: int, velocity: torch.Tensor, shift: torch.Tensor | float
@@ -158,5 +129,5 @@ class Forecaster:
         # The model was asked a little off the path. Near t = 0 the plain factor has no bound.
         time, scale = float(self._schedule.times[index]), float(self._schedule.scales[index])
         gain = min((1 - SIGNAL_SHARE * scale) / time, LARGEST_CORRECTION)
-        velocities[index] = velocity + gain / scale * (self._shift(index) - shift)
+        velocities[index] = velocity + gain / scale * (self._debt.shift(index) - shift)
         return velocities[index]

@@ -1,16 +1,21 @@
-"""Estimates between and beyond a few known tensors, by whichever rule has predicted best so far.
+"""Forecasting: estimates a velocity from a few known ones, by the rule that has done best so far.
 
-Each rule is ordinary kriging under one kernel, so its weights sum to one. The rules range from
-smooth fits to holding the last value. A rule's error follows from inner products of the
-known tensors, so trying them all costs no tensor arithmetic.
+Each rule is ordinary kriging (Matheron, "Principles of geostatistics", 1963) under one kernel k.
+The estimate at place p is the sum of w[i] * v[i] over the known velocities, where w solves
+
+    sum over j of k(i, j) * w[j] + constant = k(i, p) for each i,      sum of w = 1.
+
+The rules range from smooth fits to holding the last value. Since the weights sum to one, a rule's
+squared miss of v is w' G w, with G the inner products of the differences v[i] - v. So trying all
+the rules costs no more tensor arithmetic than trying one.
 """
 
 import numpy as np
 
-ROUGHNESSES = (0.01, 0.1, 10.0)  # the first is used until one has been tested
-JITTER = 1e-10  # keeps the system solvable where two evaluations share a sigma
-MEMORY = 0.6  # how much a rule's earlier misses still count at each new one
-LARGEST_GAIN = 3.0  # of the sum of a rule's absolute weights, by which it magnifies errors
+ROUGHNESSES = (0.01, 0.1, 10.0)  # The first is used until one has been tested.
+JITTER = 1e-10  # It keeps the system solvable where two evaluations share a sigma.
+MEMORY = 0.6  # A rule's earlier misses still count this much at each new one.
+LARGEST_GAIN = 3.0  # It bounds the sum of a rule's absolute weights, which magnifies errors.
 
 
 def _matern(distance: np.ndarray) -> np.ndarray:
@@ -33,7 +38,7 @@ class KrigingRules:
         self._log_misses = np.zeros(len(rules))
 
     def _all_weights(self, known: list[int], wanted: list[int]) -> np.ndarray:
-        """(rules, wanted, known)."""
+        """Returns the weights of every rule, as (rules, wanted, known)."""
         count = len(known)
         by_place, by_sigma = np.abs(
             self._axes[:, known, None] - self._axes[:, None, known + wanted]
@@ -52,7 +57,7 @@ class KrigingRules:
         return int(np.where(allowed, self._log_misses, np.inf).argmin())
 
     def weights(self, known: list[int], wanted: list[int]) -> np.ndarray:
-        """(wanted, known), by the best rule."""
+        """Returns the weights of the best rule, as (wanted, known)."""
         weights = self._all_weights(known, wanted)
         return weights[self._best(weights)]
 
@@ -65,6 +70,6 @@ class KrigingRules:
         weights = self._all_weights(known, [newest])
         squared = np.einsum("rwi,ij,rwj->r", weights, products, weights).clip(min=1e-30)
         miss = float(squared[self._best(weights)]) ** 0.5
-        if len(known) > 1 and miss <= limit:  # from one point every rule holds
+        if len(known) > 1 and miss <= limit:  # From one point, all the rules agree.
             self._log_misses = MEMORY * self._log_misses + np.log(squared)
         return miss

@@ -1,4 +1,8 @@
-"""Which of a run's evaluations a budget makes real."""
+"""Placing: chooses which of a run's evaluations are real.
+
+Each evaluation has a place on an axis along which velocities change about evenly (`progress`).
+The budget is spread over that axis in equal gaps, and spread again after each real evaluation.
+"""
 
 import math
 
@@ -7,12 +11,12 @@ import numpy as np
 from .policy import EvaluationSchedule
 
 LEAST_EVALUATIONS = 6
-# The terms of `progress`. docs/benchmarks.md says on which models they were chosen.
+# These shape `progress`. docs/benchmarks.md says on which models they were chosen.
 OFFSET, ENDING_WEIGHT, RANK_WEIGHT = 1.2, 0.5, 0.3
 
 
 def required_evaluations(schedule: EvaluationSchedule) -> list[int]:
-    """The two ends of each stretch, without which nothing could be interpolated."""
+    """Lists the two ends of each stretch between restarts, which interpolation needs."""
     before_restarts = (index - 1 for index in schedule.restarts)
     return sorted({0, len(schedule) - 1, *schedule.restarts, *before_restarts})
 
@@ -24,10 +28,10 @@ def evaluation_budget(schedule: EvaluationSchedule, speedup: float) -> int:
 
 
 def progress(schedule: EvaluationSchedule) -> np.ndarray:
-    """Each evaluation's place, within 0 to 1, on an axis along which velocities change evenly.
+    """Returns each evaluation's place, within 0 to 1,.
 
-    It is stretched at the start, where the composition is set; at the end, where the last noise
-    goes; and wherever the scheduler puts many steps.
+    The axis is stretched at the start, where the composition is set; at the end, where the last
+    noise goes; and wherever the scheduler puts many steps.
     """
     times = schedule.times.clip(max=1)
     signal = np.log(np.sqrt(1 - times) + OFFSET) / np.log(1 + 1 / OFFSET)
@@ -43,7 +47,7 @@ class Placement:
     def __init__(self, schedule: EvaluationSchedule) -> None:
         self._required = required_evaluations(schedule)
         places = progress(schedule)
-        if (np.diff(places) < -1e-6).any():  # heunpp2 looks ahead and comes back
+        if (np.diff(places) < -1e-6).any():  # heunpp2 looks ahead and comes back.
             places = np.linspace(0, 1, len(schedule))
         self._lengths = np.diff(places).clip(min=0) + 1e-6
         # Of heun's two evaluations at a sigma, the second is the one on the path.
@@ -52,7 +56,7 @@ class Placement:
         self._lengths[[index - 1 for index in schedule.restarts]] = 1e3
 
     def next_after(self, index: int, left: int) -> int:
-        """The next real evaluation, with `left` to spend on those after `index`."""
+        """Returns the next real evaluation, with `left` to spend on those after `index`."""
         ahead = [required for required in self._required if required > index]
         if left <= len(ahead):
             return ahead[0] if ahead else index + 1

@@ -1,8 +1,19 @@
 """What a step policy is told before a run, and what it is asked at each evaluation.
 
-Every model is treated as a flow model. With x = alpha * picture + sigma * noise, its scale is
-alpha + sigma, its time t is sigma / scale, and its velocity is (x / scale - denoised) / t. Unlike
-an eps model's own variables, these stay of one size from pure noise to the finished picture.
+An evaluation is one prediction that the sampler asks for. A real one runs the model, and a skipped
+one does not. Every model is treated as a flow model (Lipman et al., arXiv:2210.02747):
+
+    x = alpha * picture + sigma * noise      scale = alpha + sigma      t = sigma / scale
+    velocity = (x / scale - denoised) / t
+
+Unlike an eps model's own variables, these stay of one size from pure noise to the finished picture.
+
+A velocity has the shape (parts, *latent). Part 0 is the guided prediction. cfg_pp samplers also
+read the negative prompt's, which is then part 1.
+
+The response R has the shape (parts, evaluations + 1, evaluations). R[c, k, j] is how much of part c
+of velocity j is in the sampler's latent at evaluation k, and its last row is for the result. Under
+euler it is the length of step j for every j < k. It is measured by rehearsing the sampler.
 """
 
 from dataclasses import dataclass
@@ -23,7 +34,7 @@ class EvaluationSchedule:
 
     sigmas: np.ndarray
     scales: np.ndarray
-    restarts: tuple[int, ...] = ()  # evaluations at which the conditioning changes
+    restarts: tuple[int, ...] = ()  # The conditioning changes at these evaluations.
 
     def __len__(self) -> int:
         return len(self.sigmas)
@@ -43,12 +54,12 @@ class Request(Protocol):
     """One evaluation that the sampler asks for."""
 
     def compute(self, x: torch.Tensor) -> torch.Tensor:
-        """Stacks what the sampler reads: the denoised latent, and under cfg_pp the uncond's."""
+        """Runs the model, and returns the denoised latent's parts, stacked."""
 
     def has_changed(self, x: torch.Tensor) -> bool:
-        """Whether the model is asked something else than before, as when cfg drops."""
+        """Tells whether the model is asked something else than before, as when cfg drops."""
 
 
 class StepPolicy(Protocol):
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        """What `request.compute(x)` would give, for the schedule's next evaluation."""
+        """Returns what `request.compute(x)` would give, for the schedule's next evaluation."""

@@ -1,7 +1,8 @@
-"""The parts of a latent that get a mix of their own.
+"""The bands of a latent, each of which gets weights of its own.
 
-A packed latent holds video and audio. In each, a channel's mean moves quite unlike its detail,
-most of all under CFG. So the bands are, for each packed part, its detail and then its means.
+A latent has one track, or two where video and audio are packed together. In a track, a channel's
+mean moves quite unlike its detail, most of all under CFG. So each track gives two bands, its
+detail and then its means, and the bands add up to the latent.
 """
 
 import math
@@ -9,46 +10,46 @@ from collections.abc import Sequence
 
 import torch
 
-SAMPLE_SIZE = 32768  # values of a band that stand for it in inner products
+SAMPLE_SIZE = 32768  # This many of a band's values stand for it in inner products.
 
 
 class Bands:
     def __init__(self, shapes: Sequence[Sequence[int]], mask: torch.Tensor | None) -> None:
-        """`shapes` are the packed parts'. Only what `mask` leaves free counts."""
+        """`shapes` are the tracks'. Only what `mask` leaves free counts."""
         # The means are over the picture's two axes, or over a sound's one.
         self._shapes = [
             (shape[0], -1, math.prod(shape[-2:]) if len(shape) > 3 else shape[-1])
             for shape in shapes
         ]
         self._sizes = [math.prod(shape[1:]) for shape in shapes]
-        self._masks = None if mask is None else self.parts(mask)
+        self._masks = None if mask is None else self.tracks(mask)
         self._chosen: list[torch.Tensor] = []
 
     def __len__(self) -> int:
         return 2 * len(self._shapes)
 
-    def parts(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """Each as (batch, channels and frames, values)."""
+    def tracks(self, x: torch.Tensor) -> list[torch.Tensor]:
+        """Returns each track as (batch, channels and frames, values)."""
         pieces = x.flatten(1).split(self._sizes, dim=1)
         return [piece.reshape(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
     def split(self, x: torch.Tensor) -> list[torch.Tensor]:
         bands = []
-        for index, part in enumerate(self.parts(x)):
+        for index, track in enumerate(self.tracks(x)):
             if self._masks is None:
-                means = part.mean(-1, keepdim=True)
+                means = track.mean(-1, keepdim=True)
             else:
                 mask = self._masks[index]
-                means = (part * mask).sum(-1, True) / mask.sum(-1, True).clamp(min=1e-6)
-            bands += [part - means, means]
+                means = (track * mask).sum(-1, True) / mask.sum(-1, True).clamp(min=1e-6)
+            bands += [track - means, means]
         return bands
 
-    def join(self, bands: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-        parts = [(a + b).flatten(1) for a, b in zip(bands[::2], bands[1::2], strict=True)]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).view(like.shape)
+    def join(self, bands: list[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
+        tracks = [(a + b).flatten(1) for a, b in zip(bands[::2], bands[1::2], strict=True)]
+        return (tracks[0] if len(tracks) == 1 else torch.cat(tracks, dim=1)).view(*shape)
 
     def sample(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """The same few values of each band every time, on the CPU."""
+        """Returns the same few values of each band every time, on the CPU."""
         bands = self.split(x)
         self._chosen = self._chosen or [self._choose(i, band) for i, band in enumerate(bands)]
         return [band.flatten()[at].cpu() for band, at in zip(bands, self._chosen, strict=True)]

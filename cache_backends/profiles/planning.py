@@ -1,10 +1,21 @@
-"""Chooses the real evaluations, and the mixes that stand for the others, with no model.
+"""The planner, which chooses the real evaluations and the mixes for the others, with no model.
 
-Every tensor of a fast run is close to a combination of the plain path's, so the run can be
-simulated on the path's inner products. Each velocity is estimated by least squares from the start
-latent and the real velocities so far. A real one is taken a little off the path, by e, and is
-then off by gain * e. The gain differs from direction to direction, so half of the simulated
-values get a lower one, half a higher one, and the rest of its spread is noise.
+`statistics.py` holds the inner products of a plain run's path: its start latent s and velocities
+v[j]. Their square root gives each of those tensors a short vector of coordinates with the same
+inner products. Every latent is a sum of them by the response R (`auto/policy.py`), so a whole fast
+run can be simulated on the coordinates, band by band:
+
+1. The known tensors K are s and the real velocities so far. A mix is the least-squares estimate
+   of a velocity from them: mix[j] = (K K')^-1 K v[j]. This is the best linear predictor, as in
+   Wiener's filter, with the covariances measured on the model itself.
+2. The latent of a real evaluation k is then off the plain path by e, which is the remainder of
+   sum over j of R[k, j] * v[j] that K does not span.
+3. The model therefore answers v[k] + gain * e, which joins K. The gain differs from direction to
+   direction. So the coordinates are doubled, with a lower gain in one half and a higher one in
+   the other, and the rest of the gain's variance is noise on a coordinate of its own.
+
+The remainder in the result is the plan's error. A local search picks the evaluations that leave
+the least.
 """
 
 from dataclasses import dataclass
@@ -14,18 +25,18 @@ import numpy as np
 from ..auto.policy import EvaluationSchedule
 from .statistics import PathStatistics, square_root
 
-LASTING_SPREAD = 0.4  # the share of the gain's variance that keeps its sign from step to step
-JITTER = 1e-8  # of the start latent's variance: about the rounding of fp32 arithmetic
-GOOD_ENOUGH = 3  # times the jitter: an error that small is not worth lowering
-SEARCH_WORK = 6e8  # multiplications. It bounds the time, and not by a clock, so plans repeat
+LASTING_SPREAD = 0.4  # This share of the gain's variance keeps its sign from step to step.
+JITTER = 1e-8  # As a share of the start latent's variance, this is about fp32's rounding.
+GOOD_ENOUGH = 3  # An error of under this many times the jitter is not worth lowering.
+SEARCH_WORK = 6e8  # The search ends by multiplications and not by a clock, so that plans repeat.
 
 
 @dataclass(frozen=True)
 class EvaluationPlan:
     real: tuple[int, ...]
-    # After each number of real evaluations from 0: (bands, velocities, known tensors).
+    # mixes[n] holds after n real evaluations, and has the shape (bands, velocities, known tensors).
     mixes: list[np.ndarray]
-    expected_misses: np.ndarray  # of each real velocity's forecast, as a share of its length
+    expected_misses: np.ndarray  # Each real velocity's forecast should miss by this share of it.
 
 
 class Planner:
@@ -36,7 +47,7 @@ class Planner:
         path = square_root(statistics.covariances())
         self._start, self._velocities = path[:, 0], path[:, 1:]
         self._weights = np.hstack(list(response)) / np.append(schedule.scales, 1)[:, None]
-        self._latents = self._weights @ self._velocities  # less the start latent, which is known
+        self._latents = self._weights @ self._velocities  # The known start latent is left out.
         mean, variance = statistics.gains(schedule.times)
         self._gains = mean[..., None] + np.sqrt(LASTING_SPREAD * variance)[..., None] * [-1, 1]
         self._noise = (1 - LASTING_SPREAD) * variance
@@ -56,7 +67,7 @@ class Planner:
         return EvaluationPlan(tuple(real.tolist()), mixes, np.array(misses))
 
     def error_of(self, plan: EvaluationPlan) -> float:
-        """The mean squared error of the result, for a plan from any statistics."""
+        """Returns the result's mean squared error under a plan, which may be another planner's."""
         known = self._first_known(1, len(plan.real))
         for stage, index in enumerate([*plan.real, self.evaluations]):
             size = 1 + stage * self._parts
@@ -85,13 +96,13 @@ class Planner:
         return best
 
     def _shifted(self, real: np.ndarray) -> np.ndarray:
-        """With one evaluation, or all from one on, a place earlier or later."""
+        """Returns the sets made by moving one evaluation, or all from one on, by one place."""
         moves = np.vstack([np.eye(len(real), dtype=int)[1:], np.tri(len(real), dtype=int).T[1:-1]])
         sets = real + np.vstack([moves, -moves])
         return sets[(np.diff(sets) > 0).all(1) & (sets[:, -1] < self.evaluations)]
 
     def _relocated(self, real: np.ndarray) -> np.ndarray:
-        """With one more where it helps most, and then any one fewer."""
+        """Returns the sets made by adding the most useful evaluation, and then removing any one."""
         unused = np.setdiff1d(np.arange(self.evaluations), real)
         _, more = self._best(np.array([np.union1d(real, [index]) for index in unused]))
         return np.array([np.delete(more, place) for place in range(1, len(more))])
@@ -102,9 +113,9 @@ class Planner:
         return errors.min(), sets[errors.argmin()]
 
     def _simulate(self, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each set of real evaluations: the result's error, and the tensors that it knows."""
+        """Returns, for each set of real evaluations, the result's error and the known tensors."""
         known = self._first_known(*sets.shape)
-        basis, size = np.zeros_like(known), 0  # of the known tensors, by Gram and Schmidt
+        basis, size = np.zeros_like(known), 0  # Gram and Schmidt's method fills it from K.
 
         def remainder(vectors: np.ndarray) -> np.ndarray:
             spanned = basis[:, :, :size]
@@ -112,7 +123,7 @@ class Planner:
 
         for stage, indices in enumerate([*sets.T, np.full(len(sets), self.evaluations)]):
             while size < 1 + stage * self._parts:
-                new = remainder(remainder(known[:, :, size]))  # once would drift from orthogonal
+                new = remainder(remainder(known[:, :, size]))  # One pass would lose accuracy.
                 basis[:, :, size] = new / np.linalg.norm(new, axis=-1, keepdims=True)
                 size += 1
             error = -remainder(self._both_halves(self._latents[:, indices], known.shape[-1]))
@@ -121,7 +132,7 @@ class Planner:
         return (error**2).sum((0, 2)), known
 
     def _first_known(self, sets: int, budget: int) -> np.ndarray:
-        """(bands, sets, tensors, coordinates), with only the start latent filled in.
+        """Returns K as (bands, sets, tensors, coordinates), with only the start latent filled in.
 
         The coordinates are the path's in each half, and then one for each tensor's own noise.
         """

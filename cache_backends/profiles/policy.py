@@ -1,7 +1,7 @@
-"""The step policy that follows a profile's plan.
+"""The step policy that follows a profile's plan, and keeps its debt as `auto/debt.py` explains.
 
-As under the default policy, the sampler gets forecasts, the model is evaluated where the latent
-would be had it got the best estimates, and the last evaluation makes up the difference.
+Its known tensors are the start latent and every real velocity so far. After each real evaluation,
+the plan has the weights on those that best estimate every velocity of the run, band by band.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..auto.debt import Debt
 from ..auto.forecast import Forecaster
 from ..auto.placement import evaluation_budget
 from ..auto.policy import EvaluationSchedule, Request
@@ -33,6 +34,34 @@ class AnsweredRequest:
         return False
 
 
+class BandedDebt(Debt):
+    """Its weights have the shape (bands, velocities, known tensors), with part 0's rows first."""
+
+    def __init__(
+        self, response: np.ndarray, tensors: int, bands: Bands, mask: torch.Tensor | None
+    ) -> None:
+        super().__init__(response, (len(bands), len(response) * response.shape[2], tensors), mask)
+        self.count, self._bands = 0, bands  # It has this many known tensors so far.
+        self._known: list[torch.Tensor] = []
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        bands = self._bands.split(tensor)
+        self._known = self._known or [b.new_zeros(self.given.shape[2], *b.shape) for b in bands]
+        for known, band in zip(self._known, bands, strict=True):
+            known[self.count] = band
+        self.count, self._shape = self.count + 1, tensor.shape
+
+    def mixed(self, mix: np.ndarray) -> torch.Tensor:
+        """Returns the known tensors' sum under weights of the shape (bands, known tensors)."""
+        weights = torch.from_numpy(mix).to(self._known[0].dtype).to(self._known[0].device)
+        pairs = zip(weights, self._known, strict=True)
+        bands = [torch.tensordot(own, known[: len(own)], 1) for own, known in pairs]
+        return self._bands.join(bands, self._shape)
+
+    def at(self, index: int) -> torch.Tensor:
+        return self.mixed(self.owed(self._response[:, index].ravel(), slice(self.count)))
+
+
 class ProfilePolicy:
     def __init__(
         self,
@@ -44,42 +73,39 @@ class ProfilePolicy:
         changes: tuple[int, ...] | None,
     ) -> None:
         """`changes` are where the request changed in learning. With None, it never falls back."""
-        self.fallback_cause = ""  # once the default policy has taken over
+        self.fallback_cause = ""  # It is set once the default policy has taken over.
         self._plan, self._schedule, self._response = plan, schedule, response
         self._bands, self._mask, self._changes = bands, mask, changes
-        self._known: list[torch.Tensor] = []  # by band: the start latent, and real velocities
-        self._returned = np.zeros_like(plan.mixes[-1])  # as mixes, what the sampler has been given
+        self._debt = BandedDebt(response, plan.mixes[-1].shape[2], bands, mask)
         self._fallback: Forecaster | None = None
-        self._debt_ends = len(schedule)  # the first evaluation that is not this policy's
-        self._index = self._stage = self._count_known = 0
+        self._index = self._stage = 0  # The stage is the number of real evaluations so far.
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        index = self._index
+        index, debt = self._index, self._debt
         if index == 0:
-            tensors = self._returned.shape[2]
-            self._known = [band.new_zeros(tensors, *band.shape) for band in self._bands.split(x)]
-            self._keep(x / float(self._schedule.scales[0]))
+            debt.keep(x / float(self._schedule.scales[0]))
+            debt.estimated[..., :1] = self._plan.mixes[0]
         if self._fallback is not None:
             velocity, decision = self._by_default_policy(self._fallback, x, request)
         elif index in self._plan.real or self._is_unforeseen(x, request):
             velocity, decision = self._compute(x, request)
         else:
-            self._returned[:, self._rows, : self._count_known] = self._estimates[:, self._rows]
-            velocity, decision = self._forecast(x), Decision(Reason.FORECAST)
+            debt.given[:, self._rows] = debt.estimated[:, self._rows]
+            velocity, decision = self._forecast(), Decision(Reason.FORECAST)
         if index == len(self._schedule) - 1:
-            velocity[0] += self._debt(index + 1, x) / float(self._response[0, -1, -1])
+            velocity = debt.repaid(velocity)
         self._index += 1
         return self._schedule.denoised(index, x, velocity), decision
 
     def _compute(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        index, shifted = self._index, self._shifted(x)
+        index, shifted = self._index, x + self._debt.shift(self._index)
         answer = request.compute(shifted)
         velocity = self._schedule.velocity(index, shifted, answer)
         sigma = f"sigma {self._schedule.sigmas[index]:.3g}"
         if self._is_unforeseen(x, request):
             cause = f"cfg, the conditioning or a patch changed at {sigma}, unlike in learning"
             return self._fall_back(cause, x, answer)
-        miss = self._miss(velocity[0], self._forecast(x)[0]) if index else None
+        miss = self._miss(velocity[0], self._forecast()[0]) if index else None
         expected = self._plan.expected_misses[self._stage]
         if self._changes is not None and miss and miss > max(MISS_RATIO * expected, LEAST_MISS):
             cause = (
@@ -87,9 +113,10 @@ class ProfilePolicy:
             )
             return self._fall_back(cause, x, answer)
         for row, part in zip(self._rows, velocity, strict=True):
-            self._returned[:, row, self._count_known] = 1
-            self._keep(part)
+            self._debt.given[:, row, self._debt.count] = 1
+            self._debt.keep(part)
         self._stage += 1
+        self._debt.estimated[..., : self._debt.count] = self._plan.mixes[self._stage]
         return velocity, Decision(Reason.BUDGET, miss)
 
     def _is_unforeseen(self, x: torch.Tensor, request: Request) -> bool:
@@ -101,8 +128,8 @@ class ProfilePolicy:
         pair = [velocity - forecast, velocity]
         if self._mask is not None:
             pair = [tensor * self._mask for tensor in pair]
-        # Each packed part counts alike, as in the plan.
-        error, length = (sum(p.square().mean() for p in self._bands.parts(t)) for t in pair)
+        # Each track counts alike, as in the plan.
+        error, length = (sum(p.square().mean() for p in self._bands.tracks(t)) for t in pair)
         return float(error / (length + 1e-30)) ** 0.5
 
     def _fall_back(
@@ -114,48 +141,22 @@ class ProfilePolicy:
         rest = EvaluationSchedule(whole.sigmas[index:], whole.scales[index:], restarts)
         budget = evaluation_budget(rest, len(whole) / len(self._plan.real))
         self._fallback = Forecaster(rest, self._response[:, index:, index:], budget, self._mask)
-        self._debt_ends, self.fallback_cause = index, cause
+        is_later = np.arange(self._debt.estimated.shape[1]) % len(whole) >= index
+        self._debt.estimated[:, is_later], self.fallback_cause = 0, cause
         return self._by_default_policy(self._fallback, x, AnsweredRequest(answer))
 
     def _by_default_policy(
         self, policy: Forecaster, x: torch.Tensor, request: Request
     ) -> tuple[torch.Tensor, Decision]:
-        shifted = self._shifted(x)
+        shifted = x + self._debt.shift(self._index)
         denoised, decision = policy.predict(shifted, request)
         return self._schedule.velocity(self._index, shifted, denoised), decision
 
     @property
     def _rows(self) -> list[int]:
-        """Of this evaluation's parts, among the velocities."""
-        return list(range(self._index, self._returned.shape[1], len(self._schedule)))
+        """Lists the rows of the account that belong to this evaluation's parts."""
+        return list(range(self._index, self._debt.given.shape[1], len(self._schedule)))
 
-    @property
-    def _estimates(self) -> np.ndarray:
-        return self._plan.mixes[self._stage]
-
-    def _forecast(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self._mixed(self._estimates[:, row], like) for row in self._rows])
-
-    def _shifted(self, x: torch.Tensor) -> torch.Tensor:
-        debt = self._debt(self._index, x)
-        return x + (debt if self._mask is None else debt * self._mask**2)
-
-    def _debt(self, index: int, like: torch.Tensor) -> torch.Tensor:
-        """In the latent of evaluation `index`, or after the last one in the result."""
-        weights = self._response[:, index].copy()
-        weights[:, self._debt_ends :] = 0
-        owed = self._estimates - self._returned[..., : self._count_known]
-        return self._mixed(weights.ravel() @ owed, like)
-
-    def _mixed(self, mix: np.ndarray, like: torch.Tensor) -> torch.Tensor:
-        weights = torch.from_numpy(mix).to(like.dtype).to(like.device)
-        bands = [
-            torch.tensordot(own, known[: len(own)], 1)
-            for own, known in zip(weights, self._known, strict=True)
-        ]
-        return self._bands.join(bands, like)
-
-    def _keep(self, tensor: torch.Tensor) -> None:
-        for known, band in zip(self._known, self._bands.split(tensor), strict=True):
-            known[self._count_known] = band
-        self._count_known += 1
+    def _forecast(self) -> torch.Tensor:
+        estimates = self._debt.estimated[..., : self._debt.count]
+        return torch.stack([self._debt.mixed(estimates[:, row]) for row in self._rows])

@@ -4,15 +4,19 @@ import math
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from .statistics import PathStatistics
 
 LARGEST_GUIDANCE_RATIO = 1.6
-LARGEST_COUNT_RATIO = 1.35  # of evaluations
-# In t. FLUX's shift moves the middle of its schedule by 0.13 between 256 and 1024 px.
+LARGEST_COUNT_RATIO = 1.35  # It compares the numbers of evaluations.
+# FLUX's shift moves the middle of its schedule by 0.13 in t between 256 and 1024 px.
 LARGEST_TIME_SHIFT, LARGEST_END_SHIFT = 0.2, 0.03
+
+Statistic = Annotated[FiniteFloat, Field(gt=-1e30, lt=1e30)]  # Its square is finite too.
 
 
 @dataclass(frozen=True)
@@ -20,19 +24,19 @@ class Conditions:
     """What a sampler run is like, apart from its prompt, seed and size."""
 
     model: str
-    parameters: int
-    file: str  # empty where the loader does not tell
+    parameters: NonNegativeInt
+    file: str  # It is empty where the loader does not tell.
     sampler: str
-    times: tuple[float, ...]  # of each evaluation, as a flow model's
-    end_time: float
-    restarts: tuple[int, ...]
-    cfg: float | None
-    guidance: float | None  # FLUX's
-    bands: int
-    parts: int
+    times: Annotated[tuple[Statistic, ...], Field(min_length=1)]  # Each evaluation has a t.
+    end_time: Statistic
+    restarts: tuple[NonNegativeInt, ...]
+    cfg: Statistic | None
+    guidance: Statistic | None  # This is FLUX's own input.
+    bands: PositiveInt
+    parts: PositiveInt
 
     def misfit(self, run: "Conditions") -> tuple[int, str] | None:
-        """How many checks `run` passes before one fails, and that one in words."""
+        """Returns how many checks `run` passes before one fails, and that one in words."""
         files = {self.file, run.file} - {""}
         checks = [
             (
@@ -94,17 +98,17 @@ def _is_alike(one: float | None, other: float | None) -> bool:
 class Trial:
     """A fast run while learning."""
 
-    evaluations: int
-    pictures: int
-    psnr: float | None  # of the latent. None where the profile had learned from these pictures
+    evaluations: PositiveInt
+    pictures: PositiveInt
+    psnr: Statistic | None  # It is the latent's, and None if these pictures had been learned from.
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
     conditions: Conditions
     statistics: PathStatistics
-    changes: tuple[int, ...]  # the evaluations at which cfg, the conditioning or a patch changed
-    runs: tuple[str, ...]  # a hash of each, so that none counts twice
+    changes: tuple[int, ...]  # At these evaluations, cfg, the conditioning or a patch changed.
+    runs: tuple[str, ...]  # Each run leaves a hash, so that none counts twice.
     trials: tuple[Trial, ...]
 
     def __add__(self, later: "Entry") -> "Entry":
@@ -117,7 +121,7 @@ class Entry:
 
 
 class DoesNotFit(Exception):
-    """Says why."""
+    """A profile cannot serve a run. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +136,7 @@ class Profile:
         return Profile((*(entry for entry in self.entries if not is_like(entry)), merged))
 
     def for_run(self, run: Conditions, changes: tuple[int, ...] | None = None) -> Entry:
-        """All that fits the run, as one entry under the run's own schedule.
+        """Returns all that fits the run, as one entry under the run's own schedule.
 
         Before a run its `changes` are not known, so those learned last are expected.
         """

@@ -14,10 +14,10 @@ from .statistics import PathStatistics
 
 @dataclass(frozen=True)
 class EvaluationSample:
-    """By band, a few values on the CPU."""
+    """A few values of each band of one evaluation, kept on the CPU."""
 
     latent: list[torch.Tensor]
-    velocity: list[torch.Tensor]  # (parts, values)
+    velocity: list[torch.Tensor]  # Each has the shape (parts, values).
 
     @classmethod
     def of(
@@ -39,11 +39,11 @@ class PathRecorder:
     def __init__(self, schedule: EvaluationSchedule, bands: Bands) -> None:
         self.schedule, self.bands = schedule, bands
         self.samples: list[EvaluationSample] = []
-        self.changes: list[int] = []  # where cfg, the conditioning or a patch changed
+        self.changes: list[int] = []  # At these, cfg, the conditioning or a patch changed.
         self.first_answer = torch.empty(0)
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        index, given = len(self.samples), x.clone()  # another node may write to its input
+        index, given = len(self.samples), x.clone()  # Another node may write to its input.
         answer = request.compute(x)
         if index == 0:
             self.first_answer = answer.clone()
@@ -67,7 +67,7 @@ class PathRecorder:
 
 
 class DeviationRecorder:
-    """Around a fast run's policy: how far its real evaluations are from the plain run's."""
+    """Wraps a fast run's policy, and records how far its real evaluations are off the path."""
 
     def __init__(self, policy: StepPolicy, plain: PathRecorder) -> None:
         self._policy, self._plain, self._index = policy, plain, -1
@@ -77,7 +77,7 @@ class DeviationRecorder:
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
         self._index, self._request = self._index + 1, request
-        is_first = self._index == 0  # which is the plain run's own
+        is_first = self._index == 0  # The plain run has answered that one.
         return self._policy.predict(
             x, AnsweredRequest(self._plain.first_answer) if is_first else self
         )

@@ -1,28 +1,30 @@
 """What is learned about a model under one schedule. It adds up over runs.
 
-A path is the start latent and then every velocity of a plain run. Under cfg_pp a velocity has two
-parts, and all the first parts come before the second ones.
+A path is the start latent and then every velocity of a plain run, with all of part 0 before part 1
+(`auto/policy.py`). Only the inner products of its tensors are kept.
+
+A fast run evaluates the model at a latent that is off the plain path by e, and the velocity is
+then off by d. The gain of the model there is d.e / e.e.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-MEAN_PRIOR = 8  # a band of means has few values, so its detail counts as this many more
-GAIN_WIDTH = 0.12  # of the run, over which the gains are averaged
-UNMEASURED_SPREAD = 4.0  # the variance of the gain, before any fast run has shown it
-LEAST_DEVIATION = 1e-7  # of the start latent's variance. Under it, d / e is only rounding
-STEEP_TIME = 0.2  # under it, gains grow as 1 / t
+MEAN_PRIOR = 8  # A band of means has few values, so its detail counts as this many more.
+GAIN_WIDTH = 0.12  # The gains are averaged over this share of the run.
+UNMEASURED_SPREAD = 4.0  # This is the gain's variance until a fast run has shown it.
+LEAST_DEVIATION = 1e-7  # Under this share of the start latent's variance, e is only rounding.
+STEEP_TIME = 0.2  # Under this t, gains grow as 1 / t.
 
 
 @dataclass(frozen=True)
 class PathStatistics:
     pictures: int
-    values: np.ndarray  # (bands,): how many went into the products
-    products: np.ndarray  # (bands, path, path): mean inner products, summed over pictures
-    # From fast runs, whose latent is off the path by e and whose velocity is then off by d:
-    # (3, bands, parts, evaluations), the sums of e.e, d.e and d.d. Two parts deviate almost alike,
-    # and cfg_pp takes their difference, so the second one's d is what it adds to the first's.
+    values: np.ndarray  # It counts the values of each band that went into the products.
+    products: np.ndarray  # They are (bands, path, path) means, summed over pictures.
+    # The sums of e.e, d.e and d.d have the shape (3, bands, parts, evaluations). The parts deviate
+    # almost alike, and cfg_pp takes their difference, so part 1's d is what it adds to part 0's.
     deviations: np.ndarray
 
     def __add__(self, other: "PathStatistics") -> "PathStatistics":
@@ -42,10 +44,10 @@ class PathStatistics:
         return result
 
     def gains(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the variance of d / e, each as (bands, parts, evaluations)."""
+        """Returns the mean and the variance of the gain, each as (bands, parts, evaluations)."""
         places = np.arange(len(times)) / len(times)
         kernel = np.exp(-((np.subtract.outer(places, places) / GAIN_WIDTH) ** 2) / 2)
-        size = np.maximum(1, STEEP_TIME / times)  # so that a late gain does not swamp earlier ones
+        size = np.maximum(1, STEEP_TIME / times)  # A late gain must not swamp earlier ones.
         ee, de, dd = self.deviations
         prior = LEAST_DEVIATION * self.products[:, :1, :1] + 1e-30
         weight = ee @ kernel + prior
@@ -54,7 +56,7 @@ class PathStatistics:
         return mean * size, (square - mean**2).clip(min=0) * size**2
 
     def at_times(self, own: np.ndarray, wanted: np.ndarray) -> "PathStatistics":
-        """As they would be under a nearby schedule. Both fall from each evaluation to the next."""
+        """Interpolates the statistics to a nearby schedule. Both lists of times must fall."""
         from scipy.interpolate import make_interp_spline
 
         def weights(degree: int) -> np.ndarray:
@@ -78,7 +80,7 @@ class PathStatistics:
 
 
 def square_root(products: np.ndarray) -> np.ndarray:
-    """Lower triangular. Unlike Cholesky's method, this takes singular matrices."""
+    """Returns a lower triangle L whose L L' is `products`, which may be singular."""
     values, vectors = np.linalg.eigh(products)
     root = vectors * np.sqrt(values.clip(min=0))[..., None, :]
     return np.linalg.qr(root.swapaxes(-1, -2))[1].swapaxes(-1, -2)

@@ -11,8 +11,8 @@ from .profile import Trial
 
 SPEEDUPS = (2, 3, 4, 5, 6)
 FEW_STEP_SPEEDUPS, FEW_STEPS = (1.3, 1.6, 2, 2.6, 3, 4), 16
-HIGHEST_DB = 80.0  # stands for equal latents
-LATEST_TRIALS = 4  # that an expected figure rests on, since early ones were of a poorer profile
+HIGHEST_DB = 80.0  # It stands for equal latents.
+LATEST_TRIALS = 4  # A figure rests on only this many, since early ones tried a poorer profile.
 
 
 def lowest_speedup(evaluations: int) -> float:
@@ -20,21 +20,21 @@ def lowest_speedup(evaluations: int) -> float:
 
 
 def next_budgets(evaluations: int, earlier: tuple[Trial, ...]) -> list[int]:
-    """Those tried least, as far as one more run's evaluations go. A trial's first one is free."""
+    """Returns the budgets that were tried least, as many as one more run's evaluations pay for."""
     speedups = FEW_STEP_SPEEDUPS if evaluations < FEW_STEPS else SPEEDUPS
     wanted = {max(2, math.floor(evaluations / speedup)) for speedup in speedups}
     tried, left, chosen = Counter(trial.evaluations for trial in earlier), evaluations, []
     for budget in sorted(wanted, key=lambda budget: (tried[budget], budget)):
-        if budget - 1 <= left:
+        if budget - 1 <= left:  # A trial's first evaluation is the plain run's own.
             chosen.append(budget)
             left -= budget - 1
     return sorted(chosen)
 
 
 def latent_psnr(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> float:
-    """Against each picture's own range, as a mean over pictures. Of packed parts, the worst."""
+    """Returns the worst track's PSNR against each picture's own range, as a mean over pictures."""
     figures = []
-    for wanted, found in zip(bands.parts(plain), bands.parts(fast), strict=True):
+    for wanted, found in zip(bands.tracks(plain), bands.tracks(fast), strict=True):
         peak = wanted.amax((1, 2)) - wanted.amin((1, 2))
         decibels = 10 * (peak**2 / (found - wanted).square().mean((1, 2))).log10()
         figures.append(float(decibels.nan_to_num(HIGHEST_DB).clamp(0, HIGHEST_DB).mean()))
@@ -42,7 +42,7 @@ def latent_psnr(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> float:
 
 
 def expected_psnr(trials: tuple[Trial, ...]) -> dict[int, tuple[float, int]]:
-    """By budget, the largest first: the mean PSNR on pictures not learned from, and their count."""
+    """Maps each budget to the mean PSNR on pictures not yet learned from, and their count."""
     expected = {}
     for budget in sorted({trial.evaluations for trial in trials}, reverse=True):
         own = [
@@ -55,7 +55,7 @@ def expected_psnr(trials: tuple[Trial, ...]) -> dict[int, tuple[float, int]]:
 
 
 def improvement_db(before: Planner, after: Planner) -> float:
-    """How much better the new plan is than the old one, both simulated on all that is now known."""
+    """Returns the new plan's gain over the old one, with both simulated on all that is known."""
     budget = max(2, after.evaluations // (2 if after.evaluations < FEW_STEPS else 4))
     old, new = (after.error_of(planner.plan(budget)) + 1e-30 for planner in (before, after))
     return max(0.0, 10 * math.log10(old / new))

@@ -29,7 +29,7 @@ def execute(flags: argparse.Namespace) -> int:
     by_sampler: dict[str, list[dict[str, Any]]] = {}  # Wan 2.2's experts each get their own
     with connected(flags) as client:
         info = client.object_info
-        plain = uncached(prepared(flags, workflow, client))
+        plain = uncached(prepared(flags, workflow, client), client.object_info)
         measuring = timed(before_samplers(plain, NODES["TeaCache"], MEASURING, info), info)
         for offset in range(flags.seeds):
             say(f"Run {offset + 1} of {flags.seeds}")

@@ -9,7 +9,7 @@ from ..compare.comparison import Comparison, Gates
 from ..compare.results import read_result
 from ..console import say
 from ..errors import HarnessError
-from ..graphs.edits import CACHE_NODES, bypassed
+from ..graphs.edits import without_lossy
 from ..runner import check_unused, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
 from .compare import add_gate_flags, gates_of, judge
@@ -39,7 +39,7 @@ def execute(flags: argparse.Namespace) -> int:
     check_unused(folder)
     with connected(flags) as client:
         new = prepared(flags, workflow, client)
-        base = prepared(flags, other, client) if other else bypassed(new, CACHE_NODES)
+        base = prepared(flags, other, client) if other else without_lossy(new, client.object_info)
         if base == new:
             raise HarnessError(
                 "The baseline is the same workflow. Add a cache, or give --baseline."

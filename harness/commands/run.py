@@ -6,13 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...runtime.reporting.formats import lossy_reports
 from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..api.stages import STAGES
 from ..batch.servers import Servers
 from ..batch.workflows import RUNS, planned, run_all
 from ..console import say
-from ..graphs.edits import CACHE_NODES, bypassed
+from ..graphs.edits import without_lossy
 from ..runner import check_unused, check_writable, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
 from .connection import (
@@ -47,7 +48,7 @@ def _prompt(
     flags: argparse.Namespace, workflow: dict[str, Any], client: Client | Servers
 ) -> Prompt:
     prompt = prepared(flags, workflow, client)
-    return bypassed(prompt, CACHE_NODES) if flags.no_cache else prompt
+    return without_lossy(prompt, client.object_info) if flags.no_cache else prompt
 
 
 def execute(flags: argparse.Namespace) -> int:
@@ -92,7 +93,7 @@ def _run_one(flags: argparse.Namespace) -> int:
         return 0
     for run in result["runs"]:
         steps = f"{len(run['steps'])} {run['unit']}s in {run['total_ms'] / 1000:.2f} s"
-        cache = run["cache"]["message"] if run["cache"] else "No cache."
+        cache = " ".join(report["message"] for report in lossy_reports(run)) or "No cache."
         print(f"Sampler {run['sampler_node']}: {steps} on {run['device']['name']}. {cache}")
         for report in filter(None, map(run.get, ("parallel", "learning", "fidelity"))):
             print(report["message"])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import av
 
+from ...runtime.reporting.formats import lossy_reports
 from ..api.stages import STAGES
 from ..media.fidelity import (
     AUDIO_SUFFIXES,
@@ -83,7 +84,7 @@ class Comparison:
         for result in (self.base, self.new):
             if result.note:
                 yield f"{result.name} holds no times. {result.note}"
-        yield from (run["cache"]["message"] for run in self.new.runs if run["cache"])
+        yield from (each["message"] for run in self.new.runs for each in lossy_reports(run))
         for base, new in zip(self.base.runs, self.new.runs, strict=False):
             before, after = (
                 {**run["settings"], "device": run["device"]["name"]} for run in (base, new)
@@ -109,12 +110,13 @@ class Comparison:
                 elif not pair.psnr >= gates.min_psnr:
                     yield f"{pair.label} has {pair.psnr:.2f} dB, not {gates.min_psnr:g} or more."
         if gates.require_skips:
-            cached = [run for run in self.new.runs if run["cache"]]
+            cached = [run for run in self.new.runs if lossy_reports(run)]
             if not cached:
                 yield "--require-skips: no Slipstream cache ran in the new result."
             for run in cached:
                 if not run["calls_reused"]:
-                    yield f"At {self.new.label(run['sampler_node'])}, {run['cache']['message']}"
+                    message = lossy_reports(run)[0]["message"]
+                    yield f"At {self.new.label(run['sampler_node'])}, {message}"
 
 
 def _pairs(node: str, label: str, base: Path | None, new: Path | None) -> Iterator[Pair]:

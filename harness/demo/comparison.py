@@ -9,7 +9,7 @@ import numpy as np
 
 from ..api.client import Client, Prompt
 from ..console import markdown_table
-from ..graphs.edits import CACHE_NODES, bypassed, overridden
+from ..graphs.edits import overridden, without_lossy
 from ..host import PACK_ROOT
 from ..media.fidelity import psnr, result_frames
 from ..runner import run_prompt, work
@@ -80,7 +80,7 @@ def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Compa
     workflow = read_workflow(PACK_ROOT / "workflows" / f"{case.workflow}.json")
     cached = on_demo_models(to_prompt(workflow, info), case.pretrained)
     cached = overridden(cached, case.overrides, info)
-    plain = bypassed(cached, CACHE_NODES)
+    plain = without_lossy(cached, info)
     for name in filter(None, (node["inputs"].get("profile") for node in cached.values())):
         one_picture = overridden(plain, ["EmptySD3LatentImage.batch_size=1"], info)
         for queue, prompt in enumerate(learning_prompts(one_picture, name, info), 1):

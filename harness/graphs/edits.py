@@ -6,12 +6,10 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...nodes.other_packs.old_nodes import OLD_NODES
+from ...runtime.options import ROLE
 from ..api.client import Prompt
 from ..api.messages import node_label
 from ..errors import HarnessError
-
-_OURS = ("SlipstreamTeaCache", "SlipstreamCacheDiT", "SlipstreamAutoCache")
-CACHE_NODES = (*_OURS, *(name for name, old in OLD_NODES.items() if old.new_id in _OURS))
 
 
 def is_link(value: Any) -> bool:
@@ -19,7 +17,7 @@ def is_link(value: Any) -> bool:
 
 
 def feeding(prompt: Prompt, nodes: Iterable[str]) -> set[str]:
-    """These nodes, and all that they depend on."""
+    """Returns these nodes, and all that they depend on."""
     pending, found = list(nodes), set()
     while pending:
         if (key := pending.pop()) in prompt and key not in found:
@@ -80,6 +78,23 @@ def _value(text: str, kind: Any, override: str) -> Any:
         example = {"INT": "a whole number", "FLOAT": "a number", "BOOLEAN": "true or false"}[kind]
         raise HarnessError(f"--set {override!r}: the value must be {example}.")
     return value
+
+
+def classes_with(object_info: dict[str, Any], *roles: str) -> set[str]:
+    """Returns the nodes whose methods say that they have one of these roles, such as "lossy"."""
+
+    def role_of(name: str) -> str | None:
+        schema = object_info.get(OLD_NODES[name].new_id if name in OLD_NODES else name, {})
+        _, *options = schema.get("input", {}).get("required", {}).get("model") or [None]
+        return options[0].get(ROLE) if options else None
+
+    if "SlipstreamStepTiming" in object_info and not role_of("SlipstreamStepTiming"):
+        raise HarnessError("The server has an older Slipstream than this command. Update it.")
+    return {name for name in (*object_info, *OLD_NODES) if role_of(name) in roles}
+
+
+def without_lossy(prompt: Prompt, object_info: dict[str, Any]) -> Prompt:
+    return bypassed(prompt, classes_with(object_info, "lossy"))
 
 
 def bypassed(prompt: Prompt, classes: Collection[str]) -> Prompt:

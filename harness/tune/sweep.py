@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ...runtime.reporting.formats import lossy_reports
 from ..api.client import Prompt
 from ..batch.servers import Servers, Task
 from ..compare.comparison import Comparison, Pair
@@ -44,7 +45,7 @@ class Sweep:
     def __init__(
         self, servers: Servers, prompt: Prompt, folder: Path, seeds: int, timeout: float
     ) -> None:
-        self.plain = uncached(prompt)
+        self.plain = uncached(prompt, servers.object_info)
         self.profile = profile_name(self.plain)
         self.left_out: dict[str, str] = {}  # a method that cannot run here, and why
         self._servers, self._folder, self._seeds, self._timeout = servers, folder, seeds, timeout
@@ -121,7 +122,7 @@ class Sweep:
         """A variant that does on the first seed what another did is not run on the others."""
         (first,) = self._trials(prompt, range(1))
         pairs = _pairs(variant, self.baselines[0], first)
-        messages = tuple(run["cache"]["message"] for run in first.runs if run["cache"])
+        messages = tuple(each["message"] for run in first.runs for each in lossy_reports(run))
         outcome = (tuple(map(_pattern, first.runs)), tuple(pair.psnr for pair in pairs))
         if outcome not in self._by_outcome:
             idle = outcome[0] == tuple(map(_pattern, self.baselines[0].runs))

@@ -8,17 +8,17 @@ from ..api.client import Prompt
 from ..errors import HarnessError
 from ..graphs.conversion import BYPASS, Json, converted, graphs_of, link_ends
 from ..graphs.edits import is_link
-from .variants import EVERY_CACHE, Variant, applied, uncached
+from .variants import Variant, applied, every_cache, uncached
 
 
 def with_variant(workflow: Json, variant: Variant, object_info: Json) -> Json:
     # Without the demo's own node, which the user's ComfyUI lacks.
     info = {kind: schema for kind, schema in object_info.items() if kind != "DemoInputCopy"}
     workflow = copy.deepcopy(workflow)
-    before = uncached(_prompt(workflow, info))
+    before, caches = uncached(_prompt(workflow, info), info), every_cache(info)
     wanted = applied(before, variant, info)
     for node in _nodes(workflow):
-        if node["type"] in EVERY_CACHE and not node.get("mode"):
+        if node["type"] in caches and not node.get("mode"):
             node["mode"] = BYPASS
     _set_values(workflow, _changed_values(before, wanted), info)
     added = {key: node for key, node in wanted.items() if key not in before}

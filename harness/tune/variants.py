@@ -8,12 +8,11 @@ from typing import Any
 
 from ..api.client import Prompt
 from ..errors import HarnessError
-from ..graphs.edits import CACHE_NODES, bypassed, is_link
+from ..graphs.edits import bypassed, classes_with, is_link
 from ..graphs.values import sources
 
 AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
 PROFILE, LEARN = "Auto Cache with a profile", "SlipstreamLearnProfile"
-MEASURE = "SlipstreamMeasureFidelity"
 NODES = {
     AUTO: "SlipstreamAutoCache",
     PROFILE: "SlipstreamAutoCache",
@@ -22,7 +21,6 @@ NODES = {
     "EasyCache": "EasyCache",
     "LazyCache": "LazyCache",
 }
-EVERY_CACHE = {*CACHE_NODES, *NODES.values(), LEARN, MEASURE, "DemoInputCopy"}
 METHODS = (*NODES, FEWER, MULTISTEP)
 SPEEDUPS, PROFILE_SPEEDUPS = (1.5, 2, 3, 4), (1.5, 2, 3, 4, 5, 6)
 STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")
@@ -55,8 +53,13 @@ def variants(profile: str) -> Iterator[Variant]:
         yield from (Variant(method, {"reuse_threshold": value}) for value in (0.1, 0.2, 0.5, 1.5))
 
 
-def uncached(prompt: Prompt) -> Prompt:
-    return bypassed(prompt, EVERY_CACHE)
+def every_cache(object_info: dict[str, Any]) -> set[str]:
+    """Returns the nodes that a sweep takes out: they change a run's result, or its time."""
+    return {*classes_with(object_info, "lossy", "repeats"), *NODES.values(), "DemoInputCopy"}
+
+
+def uncached(prompt: Prompt, object_info: dict[str, Any]) -> Prompt:
+    return bypassed(prompt, every_cache(object_info))
 
 
 def applied(prompt: Prompt, variant: Variant, object_info: dict[str, Any]) -> Prompt:

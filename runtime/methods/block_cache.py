@@ -13,7 +13,7 @@ from ..models.registry import require_family
 from ..options import Options
 from ..reporting.records import CallRecord, Note
 from ..sampling.job import JobOutline, SamplingJob
-from ..sampling.method import Evaluation
+from ..sampling.method import Evaluation, Nesting
 from .cache import CacheConfig, CacheMethod, CacheRun
 from .diagnosis import InputNames, why_nothing_was_skipped
 
@@ -32,11 +32,11 @@ Config = TypeVar("Config", bound=BlockCacheConfig, covariant=True)
 class BlockCacheSpans(SpanSource):
     @abstractmethod
     def set_schedule(self, job: SamplingJob) -> None:
-        """At the first evaluation, which shows what part of its sigmas the sampler runs."""
+        """Runs at the first evaluation, which shows what part of its sigmas the sampler uses."""
 
 
 class BlockCacheMethod(CacheMethod[Config]):
-    keeps_block_tensors = True
+    nesting, keeps_block_tensors = Nesting.MODEL_CALL, True
     input_names: ClassVar[InputNames]
 
     @abstractmethod
@@ -44,7 +44,7 @@ class BlockCacheMethod(CacheMethod[Config]):
 
     @abstractmethod
     def tensors_held(self, family: Family) -> int:
-        """Of the hidden state's size, for each stream."""
+        """Counts the tensors of the hidden state's size that it holds for each stream."""
 
     def check(self, patcher: ModelPatcher) -> None:
         self.spans(self.config.cache_device).check(require_family(patcher.model, self.config.name))

@@ -11,7 +11,7 @@ from ..blocks.memory import MemoryPlan
 from ..reporting.records import CallRecord, MethodReport, Note, method_report
 from ..sampling import core_caches
 from ..sampling.job import SamplingJob
-from ..sampling.method import Method, MethodRun
+from ..sampling.method import Method, MethodRun, Role
 from ..sampling.plan import plan_of, with_method
 from ..sampling.timeline import Timeline
 
@@ -28,10 +28,10 @@ Config = TypeVar("Config", bound=CacheConfig, covariant=True)
 
 @dataclass(frozen=True)
 class CacheMethod(Method, Generic[Config]):
-    slot = "cache"
+    slot, role = "cache", Role.LOSSY
 
     config: Config
-    replaced: str | None = field(default=None, kw_only=True)  # the cache that was there before
+    replaced: str | None = field(default=None, kw_only=True)  # It names the cache that was there.
 
 
 def with_cache(patcher: ModelPatcher, method: CacheMethod[CacheConfig]) -> ModelPatcher:
@@ -58,18 +58,18 @@ class CacheRun(MethodRun, ABC):
         self, method: CacheMethod[CacheConfig], job: SamplingJob, memory: MemoryPlan | None
     ) -> None:
         self._method, self.job, self.memory = method, job, memory
-        self.held_back = ""  # why it skips less than it was asked to, and what to change
+        self.held_back = ""  # It says why less is skipped than was asked, and what to change.
 
     @abstractmethod
     def why_nothing_was_skipped(self, calls: list[CallRecord]) -> str:
-        """And what to change."""
+        """Returns the cause, and what the user can change."""
 
     def setup_notes(self) -> list[Note]:
-        """How it fitted itself to this model and job."""
+        """Says how it fitted itself to this model and job."""
         return []
 
     def result_notes(self, timeline: Timeline) -> list[Note]:
-        """What may have cost fidelity or speed."""
+        """Says what may have cost fidelity or speed."""
         skipped = any(call.decision.reuse for call in timeline.calls())
         if not (skipped and self.sampler_adds_noise()):
             return []

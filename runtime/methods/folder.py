@@ -9,6 +9,6 @@ FOLDER = "slipstream"
 
 
 def folders() -> list[Path]:
-    """Any that extra_model_paths.yaml adds, and then ComfyUI's own."""
+    """Returns those that extra_model_paths.yaml adds, and then ComfyUI's own."""
     folder_paths.add_model_folder_path(FOLDER, os.path.join(folder_paths.models_dir, FOLDER))
     return list(map(Path, folder_paths.get_folder_paths(FOLDER)))

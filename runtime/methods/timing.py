@@ -2,11 +2,11 @@
 
 from ..blocks.memory import MemoryPlan
 from ..sampling.job import SamplingJob
-from ..sampling.method import Method, MethodRun
+from ..sampling.method import Method, MethodRun, Role
 
 
 class Timing(Method):
-    slot = "timing"
+    slot, role = "timing", Role.WATCHES
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> MethodRun:
         return MethodRun()

@@ -4,6 +4,7 @@ Only the fields that we read back are listed, since a version may gain others.
 """
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -12,12 +13,11 @@ from pydantic import (
     Field,
     FiniteFloat,
     NonNegativeInt,
-    PositiveInt,
     ValidationError,
-    model_validator,
 )
 
 from ...cache_backends.coefficients import Signal
+from ...cache_backends.profiles.stored import StoredEntry
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
 PROFILE = "slipstream.profile"
@@ -98,68 +98,20 @@ class Calibration(Header):
     range: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
 
-Statistic = Annotated[FiniteFloat, Field(gt=-1e30, lt=1e30)]  # so that its square is finite too
-
-
-class ProfileConditions(Strict):
-    model: str
-    parameters: NonNegativeInt
-    file: str
-    sampler: str
-    times: Annotated[list[Statistic], Field(min_length=1)]
-    end_time: Statistic
-    restarts: list[NonNegativeInt]
-    cfg: Statistic | None
-    guidance: Statistic | None
-    bands: PositiveInt
-    parts: PositiveInt
-
-
-class ProfileTrial(Strict):
-    evaluations: PositiveInt
-    pictures: PositiveInt
-    psnr: Statistic | None
-
-
-class ProfileEntry(Strict):
-    conditions: ProfileConditions
-    pictures: PositiveInt
-    changes: list[NonNegativeInt]
-    runs: list[str]
-    trials: list[ProfileTrial]
-    values: list[PositiveInt]
-    roots: list[list[Statistic]]
-    deviations: list[Statistic]
-
-    @model_validator(mode="after")
-    def _sizes_agree(self) -> "ProfileEntry":
-        bands, velocities = (
-            self.conditions.bands,
-            self.conditions.parts * len(self.conditions.times),
-        )
-        triangle = (velocities + 1) * (velocities + 2) // 2
-        sizes = (len(self.values), len(self.roots), set(map(len, self.roots)), len(self.deviations))
-        if sizes != (bands, bands, {triangle}, 3 * bands * velocities):
-            raise ValueError("its lists are not as long as its conditions say")
-        if min(self.deviations[: bands * velocities]) < 0:
-            raise ValueError("its deviations hold a negative square")
-        return self
-
-
-class Profile(Header):
-    entries: list[ProfileEntry]
+class StoredProfile(Header):
+    entries: list[StoredEntry]
 
 
 FORMS: dict[str, type[Header]] = {
     RUN: RunResult,
     TIMING: TimingReport,
     CALIBRATION: Calibration,
-    PROFILE: Profile,
+    PROFILE: StoredProfile,
 }
 
 
 def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
-    """The file's content, if it is a whole one of `formats`. A ValueError says what is wrong."""
+    """Returns the file's content, if it is a whole one of `formats`. Else raises a ValueError."""
     try:
         stored: dict[str, Any] = json.loads(content)
         header = Header.model_validate(stored)
@@ -167,7 +119,7 @@ def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
             raise ValueError(f"it is a {header.format}")
         if header.version > NEWEST[header.format]:
             raise ValueError("it is from a newer Slipstream; update this one")
-        FORMS[header.format].model_validate(stored)
+        FORMS[header.format].model_validate_json(json.dumps(stored))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "its content"
@@ -175,3 +127,8 @@ def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
     return stored
+
+
+def lossy_reports(run: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Returns the reports of a run's lossy methods. In older files only a cache is one."""
+    return [run[slot] for slot in run.get("lossy", ["cache"]) if run.get(slot)]

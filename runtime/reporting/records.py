@@ -156,6 +156,7 @@ class RunReport(TypedDict):
     model: ModelReport
     device: DeviceReport
     settings: SettingsReport
+    lossy: list[str]
     cache: MethodReport | None
     parallel: MethodReport | None
     unit: str

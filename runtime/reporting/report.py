@@ -49,9 +49,9 @@ def _with_measured_speedup(run: RunReport, runs: list[RunReport]) -> ComparedRun
     Without one, it is Measure Fidelity's.
     """
     baselines = (other for other in runs if _job(other) == _job(run) and not other["calls_reused"])
-    baseline = next((other for other in baselines if other["cache"] is None), None)
+    baseline = next((other for other in baselines if not other["lossy"]), None)
     speedup = cast(dict[str, dict[str, float]], run).get("fidelity", {}).get("speedup")
-    if run["cache"] is not None and baseline is not None:
+    if run["lossy"] and baseline is not None:
         plain, cached = (r["total_ms"] - (r["warmup_ms"] or 0) for r in (baseline, run))
         speedup = round(plain / cached, 3)
     return {**run, "measured_speedup": speedup}

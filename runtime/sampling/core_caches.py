@@ -32,7 +32,7 @@ def remove_from(clone: ModelPatcher) -> None:
 
 
 def without(model_options: Options) -> Options:
-    """A copy of a run's options."""
+    """Returns a copy of a run's options that has none of core's caches."""
     options = {k: v for k, v in model_options.get("transformer_options", {}).items() if k != OPTION}
     options["wrappers"] = {
         kind: {key: chain for key, chain in wrappers.items() if key not in WRAPPER_KEYS}

@@ -44,15 +44,17 @@ class JobOutline:
 @dataclass(frozen=True)
 class SamplingJob:
     guider: CFGGuider
-    sampler: KSAMPLER  # or another pack's class with its `sample`
+    sampler: KSAMPLER  # It may be another pack's class with the same `sample`.
     sigmas: torch.Tensor
     noise: torch.Tensor
     latent_image: torch.Tensor | None
-    mask: torch.Tensor | None  # the share of each latent value that the sampler may change
+    mask: torch.Tensor | None  # It has the share of each latent value that the sampler may change.
     seed: int | None
-    packed_shapes: LatentShapes  # those of the video and the audio, or only the latent's own
-    nodes: dict[str, str | None]  # by slot, the id of the node that added each method
-    slots: frozenset[str]  # of the methods that run: one may turn another off
+    packed_shapes: LatentShapes  # They are the video's and the audio's, or only the latent's own.
+    nodes: dict[str, str | None]  # It maps each slot to the id of the node that filled it.
+    lossy: list[str]  # These slots hold a lossy method that runs.
+    turned_off: list[str]  # These hold one that another method has turned off.
+    passive_nodes: frozenset[str | None]  # Nodes of these classes leave a plain run as it is.
 
     @property
     def model_sampling(self) -> Any:
@@ -63,7 +65,7 @@ class SamplingJob:
     def schedule(self) -> Schedule:
         schedule = Schedule(self.sampler, self.sigmas, float(self.model_sampling.sigma_max))
         if schedule.is_padded:
-            with suppress(CannotForecast):  # then the first evaluation still shows the start
+            with suppress(CannotForecast):  # The first evaluation will still show the start.
                 first, last = self.rehearsal.schedule.sigmas[[0, -1]]
                 schedule.keep(first, last if last <= first else 0)
         return schedule

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
 from typing import ClassVar
 
 import torch
@@ -11,11 +12,12 @@ from comfy.model_patcher import ModelPatcher
 from ..blocks.memory import MemoryPlan
 from ..blocks.spans import SpanSource
 from ..options import Options
+from ..reporting.graph import NodeOrigin
 from ..reporting.records import MethodReport
 from .job import JobOutline, SamplingJob
 from .timeline import EvaluationRecord, Timeline
 
-# From a latent and model_options to the denoised latent.
+# It takes a latent and model_options, and returns the denoised latent.
 Guide = Callable[[torch.Tensor, Options], torch.Tensor]
 
 
@@ -25,7 +27,7 @@ class Sampled:
     timeline: Timeline
 
 
-# Samples the same job once more, unseen, with only these methods and none of core's caches.
+# It samples the same job once more, unseen, with only these methods and none of core's caches.
 SampleAgain = Callable[[list["MethodRun"]], Sampled]
 
 
@@ -34,29 +36,45 @@ class Evaluation:
     """One guided prediction that the sampler asks for."""
 
     record: EvaluationRecord
-    compute: Guide  # through the methods inside this one, and records the model calls
-    dry_run: Guide  # runs only the guider, which fails if it reaches the model
+    compute: Guide  # It goes through the methods inside this one, and records the model calls.
+    dry_run: Guide  # It runs only the guider, and fails if that reaches the model.
 
 
 class MethodRun:
     """A method's state and hooks for one sampling run. As it stands, it changes nothing."""
 
-    spans: SpanSource | None = None  # for a method that skips blocks
-    samples_again = False  # whether to call `after_sampling`
+    spans: SpanSource | None = None  # A method that skips blocks sets this.
+    samples_again = False  # `after_sampling` is called only if this is set.
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
-        """The denoised latent. One that skips the model tells `evaluation.record.decide` why."""
+        """Returns the denoised latent. To skip the model, tell `evaluation.record.decide` why."""
         return evaluation.compute(x, options)
 
     def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
-        """While the model is still loaded. Its time is not the run's."""
+        """Runs while the model is still loaded. Its time does not count as the run's."""
 
     def release(self) -> None:
         """Frees its tensors, however the run ended. A traceback would keep them alive."""
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> MethodReport | None:
-        """What it did, after a run that succeeded. By now it may load another model."""
+        """Says what it did, after a run that succeeded. By now it may load another model."""
         return None
+
+
+class Role(str, Enum):
+    """What a method does to a run. Its node shows this to the harness, through `model_input`."""
+
+    LOSSY = "lossy"  # It changes the result, so a plain run is one without it.
+    REPEATS = "repeats"  # It leaves the result alone, but takes time to sample again.
+    WATCHES = "watches"  # It changes neither the result nor the time.
+
+
+class Nesting(IntEnum):
+    """Where a method stands around an evaluation, from the outside in, whatever the wires say."""
+
+    SCHEDULE = 0  # It must see every evaluation that the sampler asks for.
+    EVALUATION = 1
+    MODEL_CALL = 2  # It acts only when the model runs.
 
 
 class Method(ABC):
@@ -64,7 +82,9 @@ class Method(ABC):
 
     # A MODEL has one method in each slot, and a run's report has each one's under that name.
     slot: ClassVar[str]
-    turns_off: ClassVar[tuple[str, ...]] = ()  # other slots, whichever node comes first
+    role: ClassVar[Role | None] = None  # A loader's method has none, since it cannot be bypassed.
+    nesting: ClassVar[Nesting] = Nesting.EVALUATION
+    needs_plain_run: ClassVar[bool] = False  # It turns every lossy method off.
     keeps_block_tensors: ClassVar[bool] = False  # ComfyUI's own compiler cannot bear that.
 
     def check(self, patcher: ModelPatcher) -> None:  # noqa: B027
@@ -76,3 +96,29 @@ class Method(ABC):
 
     @abstractmethod
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> MethodRun: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The methods that nodes have put on a MODEL, and the node that added each, by slot."""
+
+    methods: dict[str, Method] = field(default_factory=dict)
+    origins: dict[str, NodeOrigin] = field(default_factory=dict)
+    passive_nodes: frozenset[str | None] = frozenset()  # These classes leave a plain run as it is.
+
+    def with_method(self, method: Method, origin: NodeOrigin) -> "Plan":
+        passive = self.passive_nodes | ({origin.class_type} if method.role else set())
+        return Plan(
+            self.methods | {method.slot: method}, self.origins | {method.slot: origin}, passive
+        )
+
+    @property
+    def lossy(self) -> list[str]:
+        return [slot for slot, method in self.methods.items() if method.role is Role.LOSSY]
+
+    @property
+    def active(self) -> dict[str, Method]:
+        """The methods that run, with the outermost first."""
+        off = self.lossy if any(each.needs_plain_run for each in self.methods.values()) else []
+        ordered = sorted(self.methods.values(), key=lambda method: (method.nesting, method.slot))
+        return {method.slot: method for method in ordered if method.slot not in off}

@@ -24,12 +24,12 @@ MOST_EVALUATIONS = 1200  # the response is quadratic in them
 MOST_EVALUATIONS_A_STEP = 20
 MOST_HISTORY = 4  # earlier velocities that a multistep sampler keeps
 TOLERANCE = 1e-3
-# Of the last evaluation's denoised latent in the result. The debt is divided by it.
+# The debt is divided by the last answer's weight in the result, which must be at least this.
 LEAST_LAST_WEIGHT = 1e-3
 
 
 class CannotForecast(Exception):
-    """Says why, and what to change."""
+    """A sampler cannot be rehearsed. The message says why, and what to change."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def rehearse(
 
 
 def _is_noise(drift: np.ndarray) -> bool:
-    """Whether latents that no velocity has moved hold noise."""
+    """Tells whether latents that no velocity has moved hold noise."""
     if not drift[0].any():
         return bool(drift.any())
     # A chained sampler brings its own start and history. Noise adds a direction at every step.
@@ -140,7 +140,7 @@ def _is_noise(drift: np.ndarray) -> bool:
 
 
 def separate_copy(sampler: KSAMPLER) -> KSAMPLER:
-    """One whose run leaves no trace, since the containers in its options may keep state."""
+    """Returns a copy whose run leaves no trace, since a sampler's options may keep state."""
     sampler = copy.copy(sampler)
     sampler.extra_options = {
         key: copy.copy(value) if isinstance(value, dict | list) else value
@@ -171,7 +171,7 @@ def _sample(
 
 
 def _restarts(sigmas: np.ndarray, guider: CFGGuider) -> tuple[int, ...]:
-    """Where a prompt's or a ControlNet's range begins or ends."""
+    """Returns the evaluations at which a prompt's or a ControlNet's range begins or ends."""
     ranges = [span for chain in control_ranges(guider) for span in chain]
     for cond in all_conds(guider):
         ranges.append((cond.get("timestep_start", np.inf), cond.get("timestep_end", -np.inf)))

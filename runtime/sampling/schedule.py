@@ -14,7 +14,7 @@ class Schedule:
         function = getattr(sampler, "sampler_function", type(sampler))
         name = getattr(function, "__name__", type(function).__name__)
         self.sampler = name.removeprefix("sample_").removesuffix("_function")
-        self.sigmas: list[float] = sigmas.tolist()  # a snapshot: uni_pc changes them in place
+        self.sigmas: list[float] = sigmas.tolist()  # This is a copy, since uni_pc changes them.
         self._sigma_max = sigma_max
         self.calls_back_each_step = self.sampler not in OFF_SCHEDULE
         self.is_core = str(getattr(function, "__module__", "")).startswith("comfy.")
@@ -36,16 +36,16 @@ class Schedule:
         return 0 in self.sigmas[:-1]
 
     def keep(self, first_sigma: float, last_sigma: float = 0.0) -> None:
-        """Only the steps from the first evaluation's sigma to the last one's."""
+        """Keeps only the steps from the first evaluation's sigma to the last one's."""
         given = self.sigmas
         first = min(range(self.steps), key=lambda index: abs(given[index] - first_sigma))
         ends = (i for i in range(first + 1, len(given)) if given[i] <= 0.9999 * last_sigma)
         self.sigmas = given[first : next(ends, self.steps) + 1]
 
     def step_of(self, sigma: torch.Tensor, callbacks: int) -> int:
-        """The first step that starts at or below `sigma`."""
+        """Returns the first step that starts at or below `sigma`."""
         if self.is_core and self.calls_back_each_step:
-            step = callbacks  # the same number, without waiting for the device
+            step = callbacks  # It is the same number, and needs no wait for the device.
         else:
             value = float(sigma) * 1.0001
             step = sum(start > value for start in self.sigmas)

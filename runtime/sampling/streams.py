@@ -63,7 +63,7 @@ class Streams:
         return self._current[key]
 
     def _active_controls(self, options: Options) -> tuple[bool, ...]:
-        """Which ControlNets of a chain are in their range. The model sees only their sum."""
+        """Tells which ControlNets of a chain are in their range. The model sees only their sum."""
         if not self._control_chains:
             return ()
         sigma = float(options["sigmas"].flatten()[0])
@@ -77,7 +77,7 @@ def all_conds(guider: CFGGuider) -> list[Options]:
 
 
 def control_ranges(guider: CFGGuider) -> Iterator[list[tuple[float, float]]]:
-    """For each conditioning, the first and last sigma of each of its ControlNets."""
+    """Gives, for each conditioning, the first and last sigma of each of its ControlNets."""
     for cond in all_conds(guider):
         ranges, control = [], cond.get("control")
         while control is not None:

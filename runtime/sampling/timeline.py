@@ -16,10 +16,10 @@ from .schedule import Schedule
 class EvaluationRecord:
     """One guided prediction: a model call for each batch of conditioning."""
 
-    mark: object  # the clock's, at its start
-    sigma: torch.Tensor  # read when the run is over, since reading waits for the device
+    mark: object  # The clock made it at the evaluation's start.
+    sigma: torch.Tensor  # It is read when the run is over, since reading waits for the device.
     calls: list[CallRecord] = field(default_factory=list)
-    decision: Decision | None = None  # where a method decided on it as a whole
+    decision: Decision | None = None  # It is set where a method decided on it as a whole.
 
     def decide(self, decision: Decision) -> None:
         self.decision = decision
@@ -59,7 +59,7 @@ class Timeline:
         return self.clock.milliseconds(self._start, self._end)
 
     def sampling_ms(self) -> float:
-        """Without the first evaluation's warm-up, in which weights may still be loading."""
+        """Returns the time without the warm-up, in which weights may still be loading."""
         return self.total_ms() - (self.warmup_ms() or 0)
 
     @property
@@ -77,7 +77,7 @@ class Timeline:
         ]
 
     def steps_since(self, done: int) -> list[LiveStepReport]:
-        """The steps after the first `done` that the device has finished, without waiting for it."""
+        """Returns the steps after the first `done` that the device has finished, with no wait."""
         starts = self._step_starts
         if not self.schedule.calls_back_each_step:
             starts = list(range(len(self.evaluations)))
@@ -104,7 +104,7 @@ class Timeline:
         return self.clock.milliseconds(self.evaluations[first].mark, end)
 
     def _computed_ms(self) -> float | None:
-        """What an evaluation costs with nothing reused, leaving out the first one's warm-up."""
+        """Returns what an evaluation costs with nothing reused, leaving out the first one."""
         times = [
             self._milliseconds(i, i + 1)
             for i, evaluation in enumerate(self.evaluations)

@@ -78,6 +78,7 @@ def test_every_core_sampler_is_judged_rightly_and_beats_fewer_steps(name):
     assert cell.adds_noise == (
         name not in DETERMINISTIC and name.removesuffix("_cfg_pp") not in DETERMINISTIC
     )
+    assert cell.auto_cache.work_ratio >= 1.5
     assert cell.margin >= -1
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from slipstream.harness.compare.comparison import Comparison
 from slipstream.harness.compare.results import read_result
-from slipstream.harness.graphs.edits import CACHE_NODES, bypassed, overridden
+from slipstream.harness.graphs.edits import overridden, without_lossy
 from slipstream.harness.runner import run_prompt
 from support.graphs import node_id, report_of
 
@@ -33,7 +33,7 @@ def with_measuring(prompt):
 )
 def test_it_agrees_with_compare(server, example, tmp_path, name, settings):
     prompt = example(name, *settings)
-    run_prompt(server.client, bypassed(prompt, CACHE_NODES), tmp_path / "base")
+    run_prompt(server.client, without_lossy(prompt, server.client.object_info), tmp_path / "base")
     report = run_prompt(server.client, with_measuring(prompt), tmp_path / "new")["runs"][0][
         "fidelity"
     ]

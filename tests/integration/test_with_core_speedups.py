@@ -37,6 +37,7 @@ def test_fp8_weight_types(cached, kind, weight_dtype):
 
 @pytest.mark.parametrize("kind", ["flux", "wan"])
 @torch.inference_mode()  # as ComfyUI runs its loaders
+@pytest.mark.devices("cpu", "cuda")  # The second device cannot hold another kind of tensor.
 def test_a_scaled_fp8_checkpoint_with_a_lora(cached, kind, tmp_path):
     weights = load_file(model_file(kind)) | {"scaled_fp8": torch.zeros(0).to(torch.float8_e4m3fn)}
     for name, weight in list(weights.items()):

@@ -186,4 +186,9 @@ def move_comfyui_onto_it():
     def tensor_from_the_cpu(data, *args, **kwargs):
         return tensor(pytree.tree_map_only(OnDevice, torch.Tensor.cpu, data), *args, **kwargs)
 
+    class TreeOnTheCpu(samplers.BatchedBrownianTree):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs | {"cpu": True})
+
+    samplers.BatchedBrownianTree = TreeOnTheCpu
     samplers.default_noise_sampler, torch.tensor = default_noise_sampler, tensor_from_the_cpu

@@ -55,4 +55,4 @@ def test_bands_add_up_to_the_latent(shapes):
     x = torch.cat([torch.randn(shape).flatten(1) for shape in shapes], 1)[:, None]
     bands = Bands(shapes, None)
     assert len(bands.split(x)) == 2 * len(shapes)
-    torch.testing.assert_close(bands.join(bands.split(x), x), x)
+    torch.testing.assert_close(bands.join(bands.split(x), x.shape), x)

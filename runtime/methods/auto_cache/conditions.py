@@ -11,7 +11,7 @@ from ...models.registry import model_name
 from ...sampling.job import SamplingJob
 from ...sampling.streams import all_conds
 
-MOST_EVALUATIONS = 150  # the file is quadratic in them, and planning more than that
+MOST_EVALUATIONS = 150  # The file grows with their square, and planning faster still.
 
 
 def response_of(job: SamplingJob) -> np.ndarray:
@@ -57,7 +57,7 @@ def conditions_of(job: SamplingJob) -> Conditions:
 
 
 def run_hash(job: SamplingJob, start: torch.Tensor) -> str:
-    """Of the prompts and a sample of the start latent. Neither can be had back from it."""
+    """Hashes the prompts and a sample of the start latent, so that neither can be had back."""
     prompts = (cond.get("cross_attn") for cond in all_conds(job.guider))
     digest = hashlib.sha256()
     for tensor in (start, *(prompt for prompt in prompts if torch.is_tensor(prompt))):

@@ -22,7 +22,7 @@ from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.events import show_activity
 from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Evaluation, Method, MethodRun, SampleAgain
+from ...sampling.method import Evaluation, Method, MethodRun, Nesting, Role, SampleAgain
 from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from . import profile_files
@@ -33,8 +33,7 @@ from .policy_run import LATENTS_HELD, PolicyRun
 
 @dataclass(frozen=True)
 class LearningMethod(Method):
-    slot = "learning"
-    turns_off = ("cache",)
+    slot, role, nesting, needs_plain_run = "learning", Role.REPEATS, Nesting.SCHEDULE, True
 
     name: str
 
@@ -85,7 +84,7 @@ class LearningRun(MethodRun):
             self._path.samples.clear()
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> LearningReport:
-        return learning_report(self._name, self._progress, "cache" in self._job.nodes)
+        return learning_report(self._name, self._progress, bool(self._job.turned_off))
 
     def _learn(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
         path, progress = self._path, self._progress
@@ -121,7 +120,7 @@ class LearningRun(MethodRun):
         plain: torch.Tensor,
         sample_again: SampleAgain,
     ) -> Entry:
-        """A fast run by what was known `before` this picture, so that its fidelity is honest."""
+        """Adds a fast run that is planned from earlier pictures, so that its figure is honest."""
         job, path = self._job, self._path
         plan = self._planner(before or new).plan(budget)
         policy = ProfilePolicy(plan, path.schedule, response_of(job), path.bands, job.mask, None)

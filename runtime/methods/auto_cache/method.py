@@ -19,7 +19,7 @@ from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.records import CallRecord, Note
 from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Evaluation, MethodRun
+from ...sampling.method import Evaluation, MethodRun, Nesting
 from ...sampling.rehearsal import CannotForecast, Rehearsal
 from ...sampling.timeline import Timeline
 from ..cache import CacheMethod, CacheRun
@@ -34,7 +34,9 @@ PLANS_KEPT = 16
 
 @dataclass(frozen=True)
 class AutoCacheMethod(CacheMethod[AutoCacheConfig]):
-    profile: Profile | None = None  # what the file held, if the config names one that exists
+    nesting = Nesting.SCHEDULE
+
+    profile: Profile | None = None  # It is what the file held, if the config names one that exists.
     # Planning takes up to a second, and ComfyUI keeps this method from queue to queue.
     plans: dict[Hashable, EvaluationPlan] = field(default_factory=dict, compare=False)
 

@@ -13,13 +13,9 @@ from ...reporting import journal
 from ...reporting.graph import Graph
 from ...sampling.job import SamplingJob
 
-MOST_KEPT = 8  # samplers in a graph
+MOST_KEPT = 8  # A graph may have this many samplers.
 TIMING = "SlipstreamStepTiming"
-# These change nothing in a plain run.
-LEFT_OUT = (
-    *("SlipstreamAutoCache", "SlipstreamTeaCache", "SlipstreamCacheDiT", "EasyCache", "LazyCache"),
-    *("SlipstreamLearnProfile", "SlipstreamMeasureFidelity", TIMING),
-)
+CORE_CACHES = ("EasyCache", "LazyCache")
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,12 @@ _runs: Counter[tuple[str | None, str]] = Counter()  # by prompt and node
 
 
 def key_of(job: SamplingJob) -> str | None:
-    """Equal where the plain run is. None without a graph, which alone shows every change."""
+    """Returns a key that is equal for equal plain runs, or None where there is no graph."""
     graph, sampler = Graph.running(), journal.executing_node()
     if graph is None or sampler is None:
         return None
-    digest = hashlib.sha256(graph.signatures(LEFT_OUT, _fingerprint)(sampler).encode())
+    left_out = {*CORE_CACHES, *filter(None, job.passive_nodes)}
+    digest = hashlib.sha256(graph.signatures(left_out, _fingerprint)(sampler).encode())
     # A node may sample often, as for each prompt of a list or each cell of a plot.
     digest.update(f"{_count_run(sampler)} {job.seed} {job.cfg}".encode())
     for tensor in (job.noise, job.latent_image, job.mask, job.sigmas):
@@ -47,7 +44,7 @@ def key_of(job: SamplingJob) -> str | None:
 
 
 def _count_run(sampler: str) -> int:
-    """Which of this node's runs in this prompt it is."""
+    """Returns the number of this run among this node's runs in this prompt."""
     prompt = journal.executing_prompt()
     if any(earlier != prompt for earlier, _ in _runs):
         _runs.clear()
@@ -56,7 +53,7 @@ def _count_run(sampler: str) -> int:
 
 
 def _fingerprint(node: Options) -> object:
-    """What tells ComfyUI that a node's file has changed. NaN means on every queue."""
+    """Returns what tells ComfyUI that a node's file has changed. NaN means on every queue."""
     if node.get("class_type") == TIMING:
         return None
     values = tree_leaves(node.get("is_changed"))

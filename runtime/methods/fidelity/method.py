@@ -18,7 +18,7 @@ from ...blocks.memory import MemoryPlan, free_sampling_memory
 from ...reporting.events import show_activity
 from ...reporting.records import MethodReport, Note, method_report
 from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Method, MethodRun, SampleAgain
+from ...sampling.method import Method, MethodRun, Role, SampleAgain
 from ...sampling.timeline import Timeline
 from . import baselines, pictures
 
@@ -55,7 +55,7 @@ class FidelityReport(MethodReport, Figures):
 
 @dataclass(frozen=True)
 class FidelityMethod(Method):
-    slot = "fidelity"
+    slot, role = "fidelity", Role.REPEATS
 
     vae: VAE | None
 
@@ -69,7 +69,7 @@ class FidelityMethod(Method):
 class FidelityRun(MethodRun):
     def __init__(self, job: SamplingJob, vae: VAE | None) -> None:
         self._job, self._vae = job, vae
-        self.samples_again = "cache" in job.slots or job.core_cache is not None
+        self.samples_again = bool(job.lossy or job.core_cache)
         self._key = baselines.key_of(job) if self.samples_again else None
         self._baseline = baselines.recall(self._key)
         self._is_reused, self._failure = self._baseline is not None, NO_SPEED_UP
@@ -115,7 +115,7 @@ class FidelityRun(MethodRun):
         return report
 
     def _pictures(self, plain: torch.Tensor, fast: torch.Tensor) -> tuple[str, Pair, list[Note]]:
-        """By the best decoder that works."""
+        """Decodes both latents with the best decoder that works, and names that one."""
         job, notes = self._job, [NO_VAE]
         if vae := self._vae:
             free_sampling_memory()

@@ -17,7 +17,7 @@ LARGEST_VIDEO_SIDE, MOST_FRAMES, FRAME_MS = 640, 121, 62
 
 
 class PairFile(TypedDict):
-    """As `/view` finds it. The plain picture is its left half, and the fast one its right."""
+    """A file for `/view`, with the plain picture in its left half and the fast one in its right."""
 
     filename: str
     subfolder: str
@@ -27,7 +27,7 @@ class PairFile(TypedDict):
 
 
 def decoded(job: SamplingJob, latent: torch.Tensor, vae: VAE) -> np.ndarray | None:
-    """(batch, frames, height, width, 3) bytes, as Save Image rounds them. None for sound."""
+    """Returns (batch, frames, height, width, 3) bytes as Save Image would, or None for sound."""
     latent = job.guider.model_patcher.model.process_latent_out(latent.float())
     pixels = vae.decode(_picture_part(job, latent))
     if pixels.ndim < 4:
@@ -37,7 +37,7 @@ def decoded(job: SamplingJob, latent: torch.Tensor, vae: VAE) -> np.ndarray | No
 
 
 def previewed(job: SamplingJob, latent: torch.Tensor) -> np.ndarray | None:
-    """The same, by ComfyUI's latent preview. None for a model that has none."""
+    """Returns such bytes from ComfyUI's latent preview, or None for a model that has none."""
     from latent_preview import Latent2RGBPreviewer  # ComfyUI's
 
     form, latent = job.guider.model_patcher.model.latent_format, _picture_part(job, latent).cpu()
@@ -60,7 +60,7 @@ def _picture_part(job: SamplingJob, latent: torch.Tensor) -> torch.Tensor:
 
 
 def save_pair(plain: np.ndarray, fast: np.ndarray) -> PairFile:
-    """One file, so that two videos stay in step. Lossless, so that it adds no difference."""
+    """Writes both into one lossless file, so that two videos stay in step."""
     stride = -(-len(plain) // MOST_FRAMES)
     height, width = plain.shape[1:3]
     if len(plain) > 1 and (scale := LARGEST_VIDEO_SIDE / max(height, width)) < 1:

@@ -115,7 +115,7 @@ class ModelCalls:
 
 
 def _on_network(network: Module, executor: WrapperExecutor) -> WrapperExecutor:
-    """The rest of an APPLY_MODEL chain, on its model or on a twin of it that holds `network`."""
+    """Returns the rest of an APPLY_MODEL chain, on a twin of its model that holds `network`."""
     model = cast(BaseModel, executor.class_obj)
     if network is model.diffusion_model:
         return executor

@@ -35,10 +35,10 @@ class Run:
         self._steps_sent = 0
 
     def added_to(self, model_options: Options) -> Options:
-        """A copy of the options that leads here, so that no state needs a home on the model."""
+        """Returns a copy of the options that leads here, so that the model holds no state."""
         copied = create_model_options_clone(model_options)
         options = copied.get("transformer_options", {})
-        # Outermost, to see every evaluation; innermost, to see every other node's block hooks.
+        # The first is outermost to see every evaluation, the second innermost to see every hook.
         options = with_wrapper(options, WrappersMP.PREDICT_NOISE, KEY, self._evaluate, True)
         options = with_wrapper(options, WrappersMP.APPLY_MODEL, KEY, self._model_calls.apply_model)
         return {**copied, "transformer_options": options}

@@ -21,7 +21,7 @@ def publish(
     latent: torch.Tensor,
     events: PageEvents,
 ) -> None:
-    """To the log, the timing report and the page. `runs` are by slot."""
+    """Sends a run's reports to the log, the timing report and the page."""
     reports = {
         slot: report for slot, run in runs.items() if (report := run.report(timeline, latent))
     }
@@ -60,12 +60,13 @@ def _summarise(
             "seed": job.seed,
             "latent_shape": list(latent.shape),
         },
+        "lossy": job.lossy,
         "cache": None,
         "parallel": None,
         "unit": timeline.unit,
         "total_ms": round(timeline.total_ms(), 3),
         "warmup_ms": _rounded(timeline.warmup_ms()),
-        "estimated_speedup": _rounded(timeline.estimated_speedup()) if "cache" in reports else None,
+        "estimated_speedup": _rounded(timeline.estimated_speedup()) if job.lossy else None,
         "peak_memory": {"bytes": timeline.peak_memory, "kind": clock.memory_kind},
         "calls": len(calls),
         "calls_reused": sum(call.decision.reuse for call in calls),

@@ -16,10 +16,9 @@ from ...blocks.memory import LatentShapes, MemoryPlan, reserve
 from ...devices import drawing_from, random_state
 from ...options import Options, with_wrapper
 from ...reporting.events import PageEvents
-from ...reporting.graph import NodeOrigin
 from .. import core_caches
 from ..job import JobOutline, SamplingJob
-from ..method import Method, MethodRun, Sampled
+from ..method import Method, MethodRun, Plan, Sampled
 from ..rehearsal import separate_copy
 from ..streams import all_conds
 from .run import Run
@@ -30,9 +29,9 @@ KEY = "slipstream_preparation"
 
 @dataclass(frozen=True)
 class Preparation:
-    """From the outer wrapper to the inner one."""
+    """What `around_loading` hands to `around_sampler`, through the run's options."""
 
-    memory: dict[str, MemoryPlan]  # by slot
+    memory: dict[str, MemoryPlan]  # They are listed by slot.
     shapes: LatentShapes
     reports_due: list[Callable[[], None]] = field(default_factory=list)
 
@@ -52,12 +51,12 @@ def around_loading(
     shapes = kwargs.get("latent_shapes") or [noise.shape]
     outline = JobOutline(guider, sampler, sigmas, shapes)
     memory = {slot: plan for slot, each in methods.items() if (plan := each.memory_plan(outline))}
-    options = guider.model_options  # this run's own copy
+    options = guider.model_options  # This is the run's own copy.
     options[KEY] = preparation = Preparation(memory, shapes)
     with ExitStack() as stack:
         if memory:
             wrapper = partial(reserve, sum(plan.reserved_bytes for plan in memory.values()))
-            # Innermost, after any wrapper that changes the shape.
+            # It goes innermost, after any wrapper that changes the shape.
             options["transformer_options"] = with_wrapper(
                 options["transformer_options"], WrappersMP.PREPARE_SAMPLING, KEY, wrapper
             )
@@ -84,8 +83,7 @@ def _without_comfy_compiler() -> Iterator[None]:
 
 
 def around_sampler(
-    methods: dict[str, Method],
-    origins: dict[str, NodeOrigin],
+    plan: Plan,
     executor: WrapperExecutor,
     guider: CFGGuider,
     sigmas: torch.Tensor,
@@ -101,17 +99,20 @@ def around_sampler(
     if len(sigmas) < 2:
         return executor(guider, sigmas, extra_args, callback, *inputs, *args, **kwargs)
     preparation: Preparation | None = guider.model_options.get(KEY)
+    methods = plan.active
     job = SamplingJob(
         guider=guider,
         sampler=cast(KSAMPLER, executor.class_obj),
-        sigmas=sigmas.clone(),  # uni_pc changes them in place
+        sigmas=sigmas.clone(),  # uni_pc changes them in place.
         noise=noise,
         latent_image=latent_image,
         mask=denoise_mask,
         seed=extra_args.get("seed"),
         packed_shapes=preparation.shapes if preparation else [noise.shape],
-        nodes={slot: origin.node_id() for slot, origin in origins.items()},
-        slots=frozenset(methods),
+        nodes={slot: origin.node_id() for slot, origin in plan.origins.items()},
+        lossy=[slot for slot in plan.lossy if slot in methods],
+        turned_off=[slot for slot in plan.lossy if slot not in methods],
+        passive_nodes=plan.passive_nodes,
     )
     memory = preparation.memory if preparation else {}
     runs = {slot: method.start(job, memory.get(slot)) for slot, method in methods.items()}
@@ -135,7 +136,7 @@ def around_sampler(
     report = partial(publish, job, run.timeline, runs, latent, events)
     if preparation:
         preparation.reports_due.append(report)
-    else:  # another pack's guider went round the outer wrapper
+    else:  # Another pack's guider went round the outer wrapper.
         report()
     return latent
 
@@ -150,7 +151,7 @@ class Repeater:
         self._random = random_state(job.noise.device)
 
     def sample(self, methods: list[MethodRun]) -> Sampled:
-        job, rest = self._job, copy.copy(self._executor)  # through other nodes' wrappers too
+        job, rest = self._job, copy.copy(self._executor)  # Other nodes' wrappers run again too.
         rest.class_obj = sampler = separate_copy(self._sampler)
         rest.original = sampler.sample
         run = Run(job, methods, None)
@@ -181,7 +182,7 @@ def _rewind_hooks(guider: CFGGuider) -> None:
 def _leading_to(
     run: Run, guider: CFGGuider, extra_args: Options, change: Callable[[Options], Options] = dict
 ) -> Iterator[Options]:
-    """The sampler's arguments for this run. Meanwhile the guider's own options lead to it too."""
+    """Gives the sampler's arguments for this run, and points the guider's options to it too."""
     guider_options = guider.model_options
     guider.model_options = run.added_to(change(guider_options))
     try:

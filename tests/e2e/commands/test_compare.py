@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from slipstream.harness.cli import run_command
-from slipstream.harness.graphs.edits import CACHE_NODES, bypassed
+from slipstream.harness.graphs.edits import without_lossy
 from slipstream.harness.runner import run_prompt
 from slipstream.runtime.reporting.report import NOTHING_MEASURED
 from support.graphs import SAMPLES, node_id
@@ -29,7 +29,7 @@ def runs(server, example, tmp_path_factory):
         return graph
 
     prompts = {
-        "base": bypassed(prompt(), CACHE_NODES),
+        "base": without_lossy(prompt(), server.client.object_info),
         "cached": prompt(),
         "never_hits": prompt("SlipstreamCacheDiT.rdt=0.000001"),
         "other_size": prompt("EmptySD3LatentImage.width=64"),

@@ -47,7 +47,7 @@ def comparable(prompt, info):
 
 def edits(name, workflow, info):
     """Each variant's prompt, and the workflow with the same change."""
-    plain = uncached(converted(workflow, info))
+    plain = uncached(converted(workflow, info), info)
     if not any(node["inputs"].get("model") for node in plain.values()):
         return
     for variant in (Variant(AUTO, {"speedup": 3}), Variant(MULTISTEP, {"speedup": 2})):

@@ -47,7 +47,8 @@ def linear_in_sigma(model):
     def answer(apply, call):
         x, sigma = call["input"], call["timestep"].view(-1, 1, 1, 1)
         apply(x, call["timestep"], **call["c"])
-        return x - sigma * (patches.seeded(*x.shape) + sigma * patches.seeded(*x.shape, seed=6))
+        start, slope = (patches.seeded(*x.shape, seed=seed).to(x) for seed in (5, 6))
+        return x - sigma * (start + sigma * slope)
 
     model = model.clone()
     model.set_model_unet_function_wrapper(answer)

@@ -38,7 +38,7 @@ def midpoint(model, x, sigmas, extra_args, callback, disable, start=0, noise=0.0
         if callback:
             callback({"x": x, "i": i, "sigma": sigma, "denoised": x})
         x = x + (after - sigma) * slope(middle, (sigma + after) / 2)
-        x = x + noise * after * torch.randn(x.shape, generator=torch.Generator().manual_seed(i))
+        x = x + noise * after * patches.seeded(*x.shape, seed=i).to(x)
         x = x.clamp(-clamp, clamp) if clamp else x
         if after == 0:
             break
@@ -130,7 +130,7 @@ def test_dpm_adaptive_is_left_alone():
 
 def test_a_sampler_that_needs_the_real_latent_is_left_alone():
     def guided(model, x, sigmas, **keywords):
-        return sample_euler(model, x + patches.seeded(1, 16, 8, 8), sigmas, **keywords)
+        return sample_euler(model, x + patches.seeded(1, 16, 8, 8).to(x), sigmas, **keywords)
 
     model = shared_model("flux")
     result = sample_with(auto_cache(model), guided)

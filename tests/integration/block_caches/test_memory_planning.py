@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from slipstream.cache_backends.profiles import bands
 from support import patches
 from support.models import (
     auto_cache,
@@ -99,10 +100,13 @@ def test_auto_moves_to_the_cpu_where_the_device_is_too_small(cached, monkeypatch
 
 
 @pytest.mark.usefixtures("profiles")
-@pytest.mark.parametrize("sampler", ["euler", "heun", "euler_cfg_pp"])
-def test_comfyui_plans_for_the_latents_of_auto_cache_and_of_learning(planned, sampler):
+@pytest.mark.parametrize(
+    "sampler", ["euler", pytest.param("heun", marks=pytest.mark.thorough), "euler_cfg_pp"]
+)
+def test_comfyui_plans_for_the_latents_of_auto_cache_and_of_learning(planned, sampler, monkeypatch):
+    monkeypatch.setattr(bands, "SAMPLE_SIZE", 9)  # Learning keeps its samples in RAM.
     model = shared_model("flux")
-    latent, job = empty_latent(model, side=10), {"sampler": sampler, "steps": 40}
+    latent, job = empty_latent(model, side=10), {"sampler": sampler, "steps": 30}
 
     def reserved_and_held(patched, seed):
         held = []

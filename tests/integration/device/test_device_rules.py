@@ -8,7 +8,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from slipstream.cache_backends.auto.debt import Debt
+from slipstream.cache_backends.auto.debt import RecentDebt
 from slipstream.cache_backends.profiles.bands import Bands
 from slipstream.harness.benchmarks import sampling
 from slipstream.harness.demo import architectures
@@ -90,7 +90,7 @@ def test_the_waits_in_an_evaluation_do_not_grow_with_the_blocks(method, most, bl
 @pytest.mark.parametrize(
     ("method", "owner", "name"),
     [
-        (auto_cache, Debt, "forecast"),
+        (auto_cache, RecentDebt, "forecast"),
         (with_profile, Bands, "join"),
         (learning, GuiderRequest, "compute"),
         (teacache, hooks, "_plus"),

@@ -1,0 +1,57 @@
+"""A profile's entry as its file holds it. docs/report-format.md describes the fields."""
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
+
+from .profile import Conditions, Entry, Statistic, Trial
+from .statistics import PathStatistics, square_root
+
+
+class StoredEntry(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    conditions: Conditions
+    pictures: PositiveInt
+    changes: tuple[NonNegativeInt, ...]
+    runs: tuple[str, ...]
+    trials: tuple[Trial, ...]
+    values: list[PositiveInt]
+    # Rounding a square root leaves a valid matrix of inner products. Rounding that would not.
+    roots: list[list[Statistic]]
+    deviations: list[Statistic]
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> "StoredEntry":
+        bands, count = self.conditions.bands, self.conditions.parts * len(self.conditions.times)
+        sizes = (len(self.values), len(self.roots), set(map(len, self.roots)), len(self.deviations))
+        if sizes != (bands, bands, {(count + 1) * (count + 2) // 2}, 3 * bands * count):
+            raise ValueError("its lists are not as long as its conditions say")
+        if min(self.deviations[: bands * count]) < 0:
+            raise ValueError("its deviations hold a negative square")
+        return self
+
+    @classmethod
+    def of(cls, entry: Entry) -> "StoredEntry":
+        found = entry.statistics
+        return cls(
+            **{name: value for name, value in vars(entry).items() if value is not found},
+            pictures=found.pictures,
+            values=found.values.tolist(),
+            roots=[_rounded(L[np.tril_indices(len(L))]) for L in square_root(found.products)],
+            deviations=_rounded(found.deviations.ravel()),
+        )
+
+    def entry(self) -> Entry:
+        shape = (self.conditions.bands, self.conditions.parts, len(self.conditions.times))
+        roots = np.zeros((shape[0], *[1 + shape[1] * shape[2]] * 2))
+        roots[(slice(None), *np.tril_indices(roots.shape[1]))] = self.roots
+        products, deviations = (
+            roots @ roots.swapaxes(1, 2),
+            np.reshape(self.deviations, (3, *shape)),
+        )
+        statistics = PathStatistics(self.pictures, np.array(self.values), products, deviations)
+        return Entry(self.conditions, statistics, self.changes, self.runs, self.trials)
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.8g}") for value in values]
