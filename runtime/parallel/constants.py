@@ -10,9 +10,13 @@ from torch.utils._pytree import tree_map_only
 MOST_CONSTANTS = 64
 
 
-def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """On the CPU, and without the rest of a storage that it may be a view of."""
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+def compact(tree: object) -> Any:
+    """Copies each tensor to the CPU, leaving behind any larger storage that it is a view of."""
+    return to_device(tree, "cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def to_device(tree: object, device: torch.device | str, **options: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, **options), tree)
 
 
 @dataclass(frozen=True)

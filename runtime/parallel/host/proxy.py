@@ -19,9 +19,9 @@ from ...sampling.plan import with_method
 from ..device_lists import RAY_CPU, RAY_GPU
 from ..refusal import refuse
 from ..weights.files import ModelFile
-from . import refusals
 from .arrangement import Settings
-from .cfg_split import KEY, split_conds
+from .calls import refusals
+from .calls.cfg_split import KEY, split_conds
 from .method import ParallelMethod
 from .pool import Pool
 from .remote import RemoteModel

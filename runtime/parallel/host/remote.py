@@ -6,18 +6,18 @@ from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ...blocks.compiling import SETTINGS, Compile, block_compiler
 from ...blocks.spans import SpanSource
 from ...options import Options
-from ..constants import SentConstants, compact
+from ..constants import SentConstants, compact, to_device
 from ..layout import REPLICATED
 from ..messages import ForwardRequest, Latent, ModelDescription
 from ..refusal import refuse
@@ -25,11 +25,11 @@ from ..transport.executor import Command, Result
 from ..weights.files import ModelFile
 from ..weights.locations import portable_path
 from ..worker.worker import Worker
-from . import refusals, weightless
+from . import weightless
 from .arrangement import Machines, Settings, arrange, check_ram, common_dtypes
+from .calls import refusals
+from .calls.remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
 from .pool import Pool
-from .remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
-from .same_file import check_file
 from .workers import LEAST_LOADING_SECONDS, WorkerError, Workers
 
 
@@ -67,15 +67,12 @@ class RemoteModel:
         self._patches: Hashable = None
         self._sent: dict[Hashable, SentConstants] | None = None  # during a run
         self.loaded_size, self._compute_dtype = 0, None
-        check_file(self.workers, self.path, self.settings.timeout)
+        self.workers.check_file(self.path, self.settings.timeout)
         found = self._open_file(self._file)
         if dtypes := common_dtypes(found):
             options = self._file.options | {"dtype": dtypes[0]}
-            found, self._compute_dtype = (
-                self._open_file(replace(self._file, options=options)),
-                dtypes[1],
-            )
-            found[0].config_fields["manual_cast_dtype"] = dtypes[1]
+            found = self._open_file(replace(self._file, options=options))
+            self._compute_dtype = found[0].config_fields["manual_cast_dtype"] = dtypes[1]
         self.description = found[0]
 
     def _open_file(self, file: ModelFile) -> list[ModelDescription]:
@@ -178,9 +175,9 @@ class RemoteModel:
         if not (self.loaded_size and self._is_open):
             comfy.model_management.load_models_gpu([self.patcher()])
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        arguments = tree_map_only(torch.Tensor, compact, (args, kwargs))
+        arguments = compact((args, kwargs))
         result = self._run(partial(Worker.call, model=self._number, path=path, arguments=arguments))
-        return _to(tensors[0].device if tensors else torch.device("cpu"), result[0])
+        return to_device(result[0], tensors[0].device if tensors else "cpu")
 
     def forward(self, x: Latent, timestep: torch.Tensor, keywords: Options) -> Latent:
         options, control = dict(keywords.pop("transformer_options")), keywords.pop("control", None)
@@ -202,7 +199,7 @@ class RemoteModel:
         sent = self._sent.setdefault((layout, lane), SentConstants())
         (further_channels, keywords), constants = sent.swap_out((further, keywords))
         request = ForwardRequest(
-            *(layout, tree_map_only(torch.Tensor, compact, x), timestep, control, options),
+            *(layout, compact(x), timestep, control, options),
             *(call.position, further_channels, keywords, constants),
         )
         with others_may_run() if others_may_run else nullcontext():
@@ -211,8 +208,4 @@ class RemoteModel:
             elapsed_ms = (time.perf_counter() - started) * 1000
         in_use = layout if others_may_run else replace(layout, lanes=1)
         call.take(answers, in_use, lane, elapsed_ms, why_not_split)
-        return _to(device, answers[0].output)
-
-
-def _to(device: torch.device, tree: object) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+        return to_device(answers[0].output, device)

@@ -18,7 +18,6 @@ from ..weights.locations import portable_path
 from ..worker.vae_rows import LEAST_ROWS, ROWS, own_rows
 from ..worker.worker import Worker
 from .pool import Pool
-from .same_file import check_file
 from .workers import WorkerError, Workers
 
 
@@ -32,10 +31,9 @@ class RemoteVaeNetwork(torch.nn.Module):
     def workers(self) -> Workers:
         workers = self._pool.started(self._number, self._timeout)
         if self._opened_in is None or self._opened_in() is not workers:
-            check_file(workers, self._file.path, self._timeout)
-            command = partial(
-                Worker.open_vae, vae=self._number, file=VaeFile(portable_path(self._file.path))
-            )
+            workers.check_file(self._file.path, self._timeout)
+            file = VaeFile(portable_path(self._file.path))
+            command = partial(Worker.open_vae, vae=self._number, file=file)
             workers.run(command, self._timeout, loads=True)
             self._opened_in = weakref.ref(workers)
         return workers

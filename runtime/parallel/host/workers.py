@@ -3,15 +3,17 @@
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import comfy.model_management
 
+from ...cluster import file_identity
 from ..layout import Layout
 from ..transport.executor import Command, Executor, RankEnded, Result
+from ..weights.locations import portable_path
 from ..worker.worker import Worker
 
 SECONDS_FOR_THE_CAUSE = 0.5  # the first rank to complain may only have lost its peer
@@ -45,10 +47,6 @@ class Workers:
 
     def is_healthy(self, timeout: float) -> bool:
         return self.executor.is_alive() and not self._failures() and not self._silent(timeout)
-
-    @property
-    def is_busy(self) -> bool:
-        return any(not sent.future.done() for sent in self._sent)
 
     def close(self) -> None:
         self.executor.close()
@@ -108,6 +106,23 @@ class Workers:
             join = partial(Worker.join, meeting=self._meeting, layout=layout)
             self.run(join, timeout, loads=True)
             self._joined.add(layout)
+
+    def check_file(self, path: str, timeout: float) -> None:
+        """Raises unless every machine of a cluster has the file that ComfyUI's machine has."""
+        first_ranks = {r.host: n for n, r in reversed(list(enumerate(self.ranks))) if r.host}
+        if not first_ranks:
+            return
+        with ThreadPoolExecutor(1) as thread:
+            reading = thread.submit(file_identity, path)
+            command = partial(Worker.file_identity, path=portable_path(path))
+            found = self.run(command, timeout, list(first_ranks.values()), loads=True)
+        for host, (place, identity) in zip(first_ranks, found, strict=True):
+            if identity != reading.result():
+                state = f"there it is {identity}" if identity else "there is no such file"
+                raise ValueError(
+                    f"The host {host} needs the same file at {place}, but {state}, and here it is "
+                    f"{reading.result()}. Copy the file to that host."
+                )
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} ({self.ranks[rank]})"

@@ -109,11 +109,6 @@ class Operations(comfy.ops.manual_cast):
 class GgufPatcher(ModelPatcher):
     """A LoRA cannot be merged into quantised bytes, so its layer adds it at each use."""
 
-    def _quantised(self, key: str) -> Any:
-        path, _, name = key.rpartition(".")
-        layer = self.model.get_submodule(path)
-        return layer if name == "weight" and getattr(layer, "gguf_type", None) else None
-
     def load(self, *args: Any, **kwargs: Any) -> None:
         for path, layer in self.model.named_modules():
             if getattr(layer, "gguf_type", None) and layer.weight.numel():  # else it is sharded
@@ -121,7 +116,9 @@ class GgufPatcher(ModelPatcher):
         super().load(*args, **kwargs)
 
     def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> object:
-        if key in self.patches and (layer := self._quantised(key)):
+        path, _, name = key.rpartition(".")
+        layer = self.model.get_submodule(path) if key in self.patches else None
+        if name == "weight" and layer is not None and getattr(layer, "gguf_type", None):
             layer.patches = tuple(self.patches[key])
             return layer.weight
         return super().patch_weight_to_device(key, *args, **kwargs)

@@ -57,7 +57,7 @@ class World:
         return int(port)
 
     def join(self, meeting: Meeting, layout: Layout) -> None:
-        """Every rank must call this, and `second_lane_group`, in the same order."""
+        """Makes the layout's groups. All ranks must call this, and `lane`, in the same order."""
         if not dist.is_initialized():
             self._meet(meeting)
         ranks = torch.arange(dist.get_world_size())
@@ -70,13 +70,11 @@ class World:
         )
 
     def groups(self, layout: Layout) -> Groups:
-        return self._layouts[layout]
+        return self._layouts[layout] if layout.lane_size > 1 else Groups(layout)
 
-    def second_lane_group(self, layout: Layout) -> dist.ProcessGroup:
-        """A group's collectives run in turn, so weights that are to travel meanwhile need this."""
-        group = self._own_group(
-            torch.arange(dist.get_world_size()).view(layout.lanes, -1), "second"
-        )
+    def lane(self, layout: Layout, name: str = "") -> dist.ProcessGroup:
+        """Returns this rank's lane. A `name` makes a second one, whose collectives run apart."""
+        group = self._own_group(torch.arange(dist.get_world_size()).view(layout.lanes, -1), name)
         assert group is not None
         return group
 

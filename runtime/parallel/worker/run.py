@@ -1,7 +1,7 @@
 """One sampling run in a worker."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from comfy.model_base import BaseModel
@@ -15,7 +15,7 @@ from ...models.registry import require_family
 from ...models.shard_plan import ShardPlan
 from ...models.twins import twin
 from ...options import Options
-from ..constants import Constant, compact
+from ..constants import Constant, compact, to_device
 from ..layout import Layout
 from ..messages import ForwardAnswer, ForwardRequest, Latent
 from ..weights.replicated import ReplicatedWeights
@@ -47,7 +47,7 @@ class WorkerRun:
         clock, position = self._clock, request.position
         start, exchange = clock.mark(), Exchange(groups, clock)
         x, keywords = self._inputs(request)
-        timestep, options = self._on_device((request.timestep, request.options))
+        timestep, options = to_device((request.timestep, request.options), self._device)
         if position is not None:
             position = replace(position, timestep=position.timestep.to(self._device))
         self._weights.timing = exchange.timing
@@ -74,16 +74,13 @@ class WorkerRun:
         clock.wait()
         clock.note_memory()
         return ForwardAnswer(
-            None if exchange.rank else tree_map_only(torch.Tensor, compact, output),
+            None if exchange.rank else compact(output),
             outcome,
             clock.milliseconds(start, end) - exchange.communication_ms(),
             shard.tokens,
             clock.peak_memory(),
             self._spans.findings if self._spans else None,
         )
-
-    def _on_device(self, tree: object) -> Any:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), tree)
 
     def _inputs(self, request: ForwardRequest) -> tuple[Latent, Options]:
         for constant, tensor in request.constants.items():
@@ -96,5 +93,5 @@ class WorkerRun:
             lambda key: self._constants[request.layout, key],
             (request.further_channels, request.keywords),
         )
-        x = self._on_device(request.x)
+        x = to_device(request.x, self._device)
         return x if channels is None else torch.cat([x, channels], dim=1), keywords

@@ -6,14 +6,13 @@ from functools import partial
 import comfy.model_management
 import torch
 from comfy.sd import VAE
-from torch.utils._pytree import tree_map_only
 
 from ...blocks.compiling import Compile
 from ...blocks.spans import SpanSource
 from ...cluster import file_identity
 from ...models.shard_plan import ShardPlan
 from ...options import Options
-from ..constants import compact
+from ..constants import compact, to_device
 from ..layout import REPLICATED, SHARDED, TENSOR_PARALLEL, Layout
 from ..messages import ForwardAnswer, ForwardRequest, Loaded, Memory, ModelDescription
 from ..weights.files import ModelFile, VaeFile
@@ -21,7 +20,7 @@ from ..weights.locations import local_path
 from ..weights.replicated import ReplicatedWeights
 from ..weights.sharded import ShardedWeights
 from ..weights.tensor_parallel import DividedWeights
-from .groups import Groups, Meeting, World
+from .groups import Meeting, World
 from .open_model import OpenModel, memory
 from .run import WorkerRun
 from .vae_rows import Rows
@@ -71,12 +70,10 @@ class Worker:
         if entry.weights is None:
             self._make_room(entry.size / (1 if how == REPLICATED else layout.lane_size) + reserve)
             if how == SHARDED:
-                group = self._world.second_lane_group(layout)
+                group = self._world.lane(layout, "weights")
                 entry.weights = ShardedWeights(entry.patcher(), group, reserve)
             elif how == TENSOR_PARALLEL:
-                lane = self._world.groups(layout).lane
-                assert lane is not None
-                entry.weights = DividedWeights(entry.patcher(), plan, lane)
+                entry.weights = DividedWeights(entry.patcher(), plan, self._world.lane(layout))
             else:
                 entry.weights = ReplicatedWeights(entry.patcher())
         entry.weights.load(reserve)
@@ -107,10 +104,10 @@ class Worker:
     def call(self, model: int, path: str, arguments: tuple[tuple[object, ...], Options]) -> object:
         """One module of the network, outside a model call. Every rank must take part."""
         weights = self._weights(model)
-        args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(self.device), arguments)
+        args, kwargs = to_device(arguments, self.device)
         result = weights.patcher.model.diffusion_model.get_submodule(path)(*args, **kwargs)
         weights.end_call()
-        return None if self.rank else tree_map_only(torch.Tensor, compact, result)
+        return None if self.rank else compact(result)
 
     def begin_run(
         self, model: int, plan: ShardPlan, spans: SpanSource | None, compile_one: Compile | None
@@ -122,9 +119,7 @@ class Worker:
         comfy.model_management.soft_empty_cache()  # the host's VAE is next
 
     def forward(self, model: int, request: ForwardRequest) -> ForwardAnswer:
-        layout = request.layout
-        groups = self._world.groups(layout) if layout.lane_size > 1 else Groups(layout)
-        return self._runs[model].forward(groups, request)
+        return self._runs[model].forward(self._world.groups(request.layout), request)
 
     def open_vae(self, vae: int, file: VaeFile) -> None:
         self._vaes[vae] = VaeFile(local_path(file.path)).load()
@@ -136,9 +131,7 @@ class Worker:
         loaded = self._vaes[vae]
         network, own = loaded.first_stage_model, own.to(self.device, loaded.vae_dtype)
         if layout.lane_size > 1:
-            lane = self._world.groups(layout).lane
-            assert lane is not None
-            network = Rows(lane, rows).twin_of(network)
+            network = Rows(self._world.lane(layout), rows).twin_of(network)
         estimate = getattr(loaded, f"memory_used_{method}")(own.shape, own.dtype)
         comfy.model_management.load_models_gpu([loaded.patcher], estimate, force_full_load=True)
         try:

@@ -9,7 +9,7 @@ import torch
 from comfy.model_base import BaseModel
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
-from ...options import Options
+from ....options import Options
 from .remote_calls import LANE, WHY_NOT_SPLIT
 
 KEY = "slipstream"  # of our own wrappers, which expect two lanes

@@ -11,15 +11,15 @@ from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from torch.utils._pytree import tree_leaves
 
-from ...blocks.compiling import SETTINGS
-from ...models.family import Family
-from ...models.registry import FAMILIES, find_family, model_name
-from ...models.shard_plan import ShardPlan
-from ...options import Options
-from ..constants import compact
-from ..core_patches import NormalizedAttentionGuidance, as_data
-from ..layout import REPLICATED, Layout
-from ..refusal import LeftInHost, refuse
+from ....blocks.compiling import SETTINGS
+from ....models.family import Family
+from ....models.registry import FAMILIES, find_family, model_name
+from ....models.shard_plan import ShardPlan
+from ....options import Options
+from ...constants import compact
+from ...core_patches import NormalizedAttentionGuidance, as_data
+from ...layout import REPLICATED, Layout
+from ...refusal import LeftInHost, refuse
 
 OVERRIDE = "optimized_attention_override"
 FOR_THE_HOST = ("wrappers", "callbacks")

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ....cache_backends.decision import Decision, Reason
-from ...blocks.runner import ModelCall
-from ...blocks.spans import CallPosition, SpanSource
-from ...models.family import Family
-from ...reporting.records import CallOutcome, WorkerUse
-from ..layout import Layout
-from ..messages import ForwardAnswer
+from .....cache_backends.decision import Decision, Reason
+from ....blocks.runner import ModelCall
+from ....blocks.spans import CallPosition, SpanSource
+from ....models.family import Family
+from ....reporting.records import CallOutcome, WorkerUse
+from ...layout import Layout
+from ...messages import ForwardAnswer
 
 # Keys of transformer_options.
 REMOTE_CALL, LANE = "slipstream_remote_call", "slipstream_lane"

@@ -1,0 +1,1 @@
+"""Prepares model calls for the workers: splits CFG, carries caches, refuses what cannot go."""
