@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -45,6 +46,7 @@ class Family:
     # Only where the block loop has no hooks: for each kind, the block's parameter behind each
     # hook argument. "img" and "txt" stand in the order in which the block returns them.
     parameters: dict[str, dict[str, str]] | None = None
+    heads_at = "network.num_heads"  # the attribute, seen from this class, that counts the heads
     text_is_output = False  # whether anything reads the second stream after the last block
     default_signal = Signal.BLOCK_INPUT
     cost_of_hooks: str | None = None  # where block hooks alone slow the model: what to tell
@@ -91,7 +93,7 @@ class Family:
 
     @property
     def attention_heads(self) -> int:
-        return int(self.network.num_heads)
+        return int(attrgetter(self.heads_at)(self))
 
     @property
     def patch_area(self) -> int:

@@ -12,6 +12,7 @@ class Krea2(Family):
     classes = ("krea2.model.SingleStreamDiT",)
     stacks = {DOUBLE: "blocks"}
     parameters = {DOUBLE: {"img": "x", "vec": "vec"}}
+    heads_at = "network.heads"
     default_signal = Signal.MODULATED_INPUT
     shard_plan = ShardPlan(
         sequences=("img",),
@@ -24,10 +25,6 @@ class Krea2(Family):
             "blocks.*.mlp": LayerPair(("gate", "up"), ("down",)),
         },
     )
-
-    @property
-    def attention_heads(self) -> int:
-        return int(self.network.heads)
 
     @property
     def patch_area(self) -> int:

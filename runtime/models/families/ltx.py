@@ -77,10 +77,7 @@ LAYER_PAIRS = {
 
 class LtxBlocks(Family):
     stacks = {DOUBLE: "transformer_blocks"}
-
-    @property
-    def attention_heads(self) -> int:
-        return int(self.network.num_attention_heads)
+    heads_at = "network.num_attention_heads"
 
 
 class LtxVideo(LtxBlocks):

@@ -24,6 +24,7 @@ class Lumina(Family):
     classes = ("lumina.model.NextDiT",)
     stacks = {DOUBLE: "layers"}
     parameters = {DOUBLE: {"img": "x", "vec": "adaln_input"}}
+    heads_at = "network.n_heads"
     default_signal = Signal.TIME_EMBEDDING
     shard_plan = ShardPlan(
         sequences=("img",),
@@ -37,10 +38,6 @@ class Lumina(Family):
             for name, pair in (("attention", ATTENTION), ("feed_forward", MLP))
         },
     )
-
-    @property
-    def attention_heads(self) -> int:
-        return int(self.network.n_heads)
 
     def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
         return args["vec"].clone()

@@ -8,6 +8,7 @@ class MiniMaxH3(Family):
     name = "MiniMax H3"
     classes = ("minimax.model.MiniMaxH3Model",)
     stacks = {DOUBLE: "blocks"}
+    heads_at = "first_block.attn.heads"
     latents_as_tokens = ("minimax_keyframes", "minimax_refs")
     shard_plan = ShardPlan(
         sequences=("img",),
@@ -22,7 +23,3 @@ class MiniMaxH3(Family):
     @property
     def width(self) -> int:
         return int(self.network.hidden_size)
-
-    @property
-    def attention_heads(self) -> int:
-        return int(self.first_block.attn.heads)

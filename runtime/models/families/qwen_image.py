@@ -18,6 +18,7 @@ class QwenImage(ImageAndText):
     name = "Qwen-Image"
     classes = ("qwen_image.model.QwenImageTransformer2DModel",)
     stacks = {DOUBLE: "transformer_blocks"}
+    heads_at = "first_block.attn.heads"
     default_signal = Signal.MODULATED_INPUT
     shard_plan = ShardPlan(
         sequences=("txt", "img"),
@@ -36,10 +37,6 @@ class QwenImage(ImageAndText):
             "transformer_blocks.*.txt_mlp": MLP,
         },
     )
-
-    @property
-    def attention_heads(self) -> int:
-        return int(self.first_block.attn.heads)
 
     def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
         block, image = self.first_block, args["img"]

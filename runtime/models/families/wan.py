@@ -64,9 +64,8 @@ class Wan(Family):
     )
 
     def unhooked_blocks(self, keywords: Options) -> int:
-        return len(getattr(self.network, "vace_blocks", ())) * len(
-            keywords.get("vace_strength", ())
-        )
+        controls = len(keywords.get("vace_strength", ()))
+        return controls * len(getattr(self.network, "vace_blocks", ()))
 
     def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
         if kind is Signal.TIME_PROJECTION:
