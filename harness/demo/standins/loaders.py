@@ -1,8 +1,9 @@
 """Loaders whose results go where ComfyUI's CLIP, CLIP_VISION, VAE and input image go."""
 
 import zlib
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import comfy.latent_formats
 import folder_paths
@@ -15,6 +16,8 @@ from .cifar10 import Cifar10
 from .pixel_models import KINDS, pixel_model
 
 LARGEST_SIDE = 512
+NODES: list[type[io.ComfyNode]] = []
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class TextEncoder:
@@ -65,112 +68,75 @@ class VisionEncoder:
         return SimpleNamespace(penultimate_hidden_states=image.mean((1, 2))[:, None])
 
 
-class DemoCLIPVisionLoader(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema("DemoCLIPVisionLoader", category="demo", outputs=[io.ClipVision.Output()])
+def _node(name: str, inputs: list[Any], *outputs: Any) -> Callable[[Function], Function]:
+    """Registers a function as the node `name`. With several outputs, it returns a tuple."""
 
-    @classmethod
-    def execute(cls) -> io.NodeOutput:
-        return io.NodeOutput(VisionEncoder())
+    def register(function: Function) -> Function:
+        def define_schema(cls: type) -> io.Schema:
+            sockets = [kind.Output() for kind in outputs]
+            return io.Schema(name, category="demo", inputs=inputs, outputs=sockets)
 
+        def execute(cls: type, **given: object) -> io.NodeOutput:
+            result = function(**given)
+            return io.NodeOutput(*result) if len(outputs) > 1 else io.NodeOutput(result)
 
-class DemoLoadImage(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        outputs = [io.Image.Output(), io.Mask.Output()]
-        inputs = [io.String.Input("image", tooltip="Each name gives a picture of its own.")]
-        return io.Schema("DemoLoadImage", category="demo", inputs=inputs, outputs=outputs)
+        methods = {"define_schema": classmethod(define_schema), "execute": classmethod(execute)}
+        NODES.append(type(name, (io.ComfyNode,), {"__module__": __name__, **methods}))
+        return function
 
-    @classmethod
-    def execute(cls, image: str) -> io.NodeOutput:
-        generator = torch.Generator().manual_seed(zlib.crc32(image.encode()))
-        latent = torch.randn(1, 16, 12, 12, generator=generator)
-        pixels = codec.decode(latent * 0.3)
-        return io.NodeOutput(pixels, torch.zeros(pixels.shape[:3]))
+    return register
 
 
-class DemoCLIPLoader(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema("DemoCLIPLoader", category="demo", outputs=[io.Clip.Output()])
-
-    @classmethod
-    def execute(cls) -> io.NodeOutput:
-        return io.NodeOutput(TextEncoder())
+_node("DemoCLIPLoader", [], io.Clip)(TextEncoder)
+_node("DemoCLIPVisionLoader", [], io.ClipVision)(VisionEncoder)
 
 
-class DemoVAELoader(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        inputs = [io.Combo.Input("family", options=["flux", "wan", "cifar10"])]
-        return io.Schema("DemoVAELoader", category="demo", inputs=inputs, outputs=[io.Vae.Output()])
-
-    @classmethod
-    def execute(cls, family: str) -> io.NodeOutput:
-        return io.NodeOutput(PixelAutoencoder() if family == "cifar10" else Autoencoder(family))
-
-
-class DemoPretrainedLoader(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        inputs = [io.Combo.Input("kind", options=list(KINDS))]
-        outputs = [io.Model.Output()]
-        return io.Schema("DemoPretrainedLoader", category="demo", inputs=inputs, outputs=outputs)
-
-    @classmethod
-    def execute(cls, kind: str) -> io.NodeOutput:
-        if "demo_pretrained" not in folder_paths.folder_names_and_paths:
-            raise ValueError("This ComfyUI was started without the real weights (--pretrained).")
-        (folder,) = folder_paths.get_folder_paths("demo_pretrained")
-        return io.NodeOutput(pixel_model(Cifar10(folder), kind))
+@_node(
+    "DemoLoadImage",
+    [io.String.Input("image", tooltip="Each name gives a picture of its own.")],
+    io.Image,
+    io.Mask,
+)
+def _load_image(image: str) -> tuple[torch.Tensor, torch.Tensor]:
+    generator = torch.Generator().manual_seed(zlib.crc32(image.encode()))
+    pixels = codec.decode(torch.randn(1, 16, 12, 12, generator=generator) * 0.3)
+    return pixels, torch.zeros(pixels.shape[:3])
 
 
-class DemoRandomText(io.ComfyNode):
-    """Conditioning of any size, for models with random weights."""
-
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        inputs = [io.Int.Input(name) for name in ("tokens", "width", "pooled_width", "seed")]
-        outputs = [io.Conditioning.Output()]
-        return io.Schema("DemoRandomText", category="demo", inputs=inputs, outputs=outputs)
-
-    @classmethod
-    def execute(cls, tokens: int, width: int, pooled_width: int, seed: int) -> io.NodeOutput:
-        text = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
-        return io.NodeOutput([[text, {"pooled_output": text[:, 0, :pooled_width]}]])
+@_node("DemoVAELoader", [io.Combo.Input("family", options=["flux", "wan", "cifar10"])], io.Vae)
+def _load_vae(family: str) -> object:
+    return PixelAutoencoder() if family == "cifar10" else Autoencoder(family)
 
 
-class DemoEmptyAudioLatent(io.ComfyNode):
-    """For an LTX-2 with random weights, since core's node reads the shape from an audio VAE."""
-
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema("DemoEmptyAudioLatent", category="demo", outputs=[io.Latent.Output()])
-
-    @classmethod
-    def execute(cls) -> io.NodeOutput:
-        return io.NodeOutput({"samples": torch.zeros(1, 8, 6, 16), "type": "audio"})
+@_node("DemoPretrainedLoader", [io.Combo.Input("kind", options=list(KINDS))], io.Model)
+def _load_pretrained(kind: str) -> ModelPatcher:
+    if "demo_pretrained" not in folder_paths.folder_names_and_paths:
+        raise ValueError("This ComfyUI was started without the real weights (--pretrained).")
+    (folder,) = folder_paths.get_folder_paths("demo_pretrained")
+    return pixel_model(Cifar10(folder), kind)
 
 
-class DemoInputCopy(io.ComfyNode):
+@_node(
+    "DemoRandomText",
+    [io.Int.Input(name) for name in ("tokens", "width", "pooled_width", "seed")],
+    io.Conditioning,
+)
+def _random_text(tokens: int, width: int, pooled_width: int, seed: int) -> list[Any]:
+    """Makes conditioning of any size, for models with random weights."""
+    text = torch.randn(1, tokens, width, generator=torch.Generator().manual_seed(seed))
+    return [[text, {"pooled_output": text[:, 0, :pooled_width]}]]
+
+
+@_node("DemoEmptyAudioLatent", [], io.Latent)
+def _empty_audio() -> dict[str, object]:
+    """Serves an LTX-2 with random weights, since core's node reads the shape from an audio VAE."""
+    return {"samples": torch.zeros(1, 8, 6, 16), "type": "audio"}
+
+
+@_node("DemoInputCopy", [io.Model.Input("model")], io.Model)
+def with_input_copy(model: ModelPatcher) -> ModelPatcher:
     """In fp32, as the demo runs, EasyCache overwrites its input. A fair sweep gives it a copy."""
 
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            "DemoInputCopy",
-            category="demo",
-            inputs=[io.Model.Input("model")],
-            outputs=[io.Model.Output()],
-        )
-
-    @classmethod
-    def execute(cls, model: Any) -> io.NodeOutput:
-        return io.NodeOutput(with_input_copy(model))
-
-
-def with_input_copy(model: ModelPatcher) -> ModelPatcher:
     def on_a_copy(executor: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return executor(x.clone(), *args, **kwargs)
 
@@ -181,13 +147,4 @@ def with_input_copy(model: ModelPatcher) -> ModelPatcher:
 
 class StandInExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [
-            DemoCLIPLoader,
-            DemoCLIPVisionLoader,
-            DemoEmptyAudioLatent,
-            DemoLoadImage,
-            DemoInputCopy,
-            DemoPretrainedLoader,
-            DemoRandomText,
-            DemoVAELoader,
-        ]
+        return NODES
