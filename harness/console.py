@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Sequence
 
+Row = list[str | bool]
+
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
@@ -19,3 +21,10 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+
+def print_targets(header: Sequence[str], rows: Sequence[Row], caption: str) -> bool:
+    """Prints a table in which each bool says if a target was met. Returns whether all were."""
+    cells = [[c if isinstance(c, str) else "yes" if c else "NO" for c in row] for row in rows]
+    print(f"{markdown_table(header, cells)}\n\n{caption}")
+    return all(row[-1] != "NO" for row in cells)

@@ -22,7 +22,7 @@ from ...runtime.methods.timing import Timing
 from ...runtime.reporting import journal
 from ...runtime.reporting.records import RunReport
 from ...runtime.sampling.plan import with_method
-from ..console import markdown_table, say
+from ..console import Row, print_targets, say
 from ..demo import architectures
 from .sampling import job, loaded, sample, temporary_folders
 from .stopwatch import Job, speedups
@@ -41,7 +41,7 @@ def _with_profile(model: Any, latent: torch.Tensor, steps: int, speedup: float) 
         return ApplyAutoCache.execute(model, speedup, "benchmark")[0]
 
 
-def _planning_row() -> list[str]:
+def _planning_row() -> Row:
     """A first run less a second one, which has the plan. A tiny model adds little noise."""
     latent = torch.zeros(1, 16, 8, 8)
     model = _with_profile(loaded(architectures.flux(double=1, single=1)), latent, PLANNED_STEPS, 2)
@@ -51,32 +51,32 @@ def _planning_row() -> list[str]:
         sample(model, latent, PLANNED_STEPS)
         seconds.append(time.perf_counter() - started)
     planning, name = seconds[0] - seconds[1], f"Choosing half of {PLANNED_STEPS} evaluations"
-    met = "yes" if planning < MOST_PLANNING_SECONDS else "NO"
+    met = planning < MOST_PLANNING_SECONDS
     return ["Any", name, "", f"{planning:.2f} s", f"under {MOST_PLANNING_SECONDS:g} s", met]
 
 
 def _variants(model: Any, latent: torch.Tensor) -> dict[str, Any]:
+    def teacache(threshold: float) -> Any:
+        return with_cache(model, TeaCacheMethod(TeaCacheConfig(rel_l1_thresh=threshold)))
+
+    def cache_dit(**settings: Any) -> Any:
+        return with_cache(model, CacheDiTMethod(CacheDiTConfig(**settings)))
+
     # Random weights have no natural threshold, so the limit on skips in a row sets the pattern.
     return {
         "plain": model,
         "timing": with_method(model, Timing()),
-        "TeaCache, never hits": with_cache(
-            model, TeaCacheMethod(TeaCacheConfig(rel_l1_thresh=1e-9))
-        ),
-        "Cache-DiT, never hits": with_cache(
-            model, CacheDiTMethod(CacheDiTConfig(rdt=1e-9, warmup=1))
-        ),
+        "TeaCache, never hits": teacache(1e-9),
+        "Cache-DiT, never hits": cache_dit(rdt=1e-9, warmup=1),
         AUTO_2: with_cache(model, AutoCacheMethod(AutoCacheConfig(2))),
         PROFILE_4: _with_profile(model, latent, STEPS, 4),
-        "TeaCache": with_cache(model, TeaCacheMethod(TeaCacheConfig(rel_l1_thresh=10))),
-        "Cache-DiT": with_cache(model, CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=2))),
-        "Cache-DiT, TaylorSeer": with_cache(
-            model, CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=2, calibrator="taylorseer"))
-        ),
+        "TeaCache": teacache(10),
+        "Cache-DiT": cache_dit(rdt=0.99, warmup=2),
+        "Cache-DiT, TaylorSeer": cache_dit(rdt=0.99, warmup=2, calibrator="taylorseer"),
     }
 
 
-def _row(name: str, speedup: float, run: RunReport) -> list[str]:
+def _row(name: str, speedup: float, run: RunReport) -> Row:
     assert run["blocks_total"] and run["blocks_run"]
     ratio = run["blocks_total"] / run["blocks_run"]
     if name in MOST_OVERHEAD:
@@ -89,7 +89,7 @@ def _row(name: str, speedup: float, run: RunReport) -> list[str]:
         target = f"at least {least:.0%}"
         met = ratio > 1 and speedup / ratio >= least
     blocks = f"{run['blocks_run']} of {run['blocks_total']}"
-    return [name, blocks, measured, target, "yes" if met else "NO"]
+    return [name, blocks, measured, target, met]
 
 
 def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
@@ -120,9 +120,9 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
         for name, run in runs.items():
             rows.append([family, *_row(name, measured[name], run)])
     rows.append(_planning_row())
-    print(markdown_table(["Model", "Variant", "Blocks run", "Measured", "Target", "Met"], rows))
-    print(
-        f"\nRandom weights of width {width}, {(side // 2) ** 2} tokens, {STEPS} euler steps, "
-        f"median of {rounds} rounds, on {name_of(device)}."
+    return print_targets(
+        ["Model", "Variant", "Blocks run", "Measured", "Target", "Met"],
+        rows,
+        f"Random weights of width {width}, {(side // 2) ** 2} tokens, {STEPS} euler steps, "
+        f"median of {rounds} rounds, on {name_of(device)}.",
     )
-    return all(row[-1] == "yes" for row in rows)

@@ -12,7 +12,7 @@ import torch
 from ...nodes.encode_cache import EncodeCache
 from ...runtime.devices import name_of, wait_for
 from ...runtime.reporting import journal
-from ..console import markdown_table, say
+from ..console import Row, print_targets, say
 from .encoders import image_vae
 
 MOST_FOR_A_HIT, MOST_FOR_A_MISS = 0.05, 0.03
@@ -26,7 +26,7 @@ def _seconds(vae: Any, image: torch.Tensor) -> float:
     return time.perf_counter() - started
 
 
-def _costs(rounds: int, side: int) -> list[list[str]]:
+def _costs(rounds: int, side: int) -> list[Row]:
     """A miss is timed around the encoding inside it, since two encodings differ by more than 3%."""
     vae = image_vae()
     inside: list[float] = []
@@ -48,20 +48,18 @@ def _costs(rounds: int, side: int) -> list[list[str]]:
         misses.append(_seconds(cached, image) - inside[-1])
         hits.append(_seconds(cached, image.clone()))
     encoding = statistics.median(inside[1:])
-    rows = [[f"Encoding {side} px", f"{encoding * 1000:.0f} ms", "", ""]]
+    rows: list[Row] = [[f"Encoding {side} px", f"{encoding * 1000:.0f} ms", "", ""]]
     for name, times, most in (
         ("A hit", hits, MOST_FOR_A_HIT),
         ("A miss adds", misses, MOST_FOR_A_MISS),
     ):
         cost = statistics.median(times)
         measured = f"{cost * 1000:.1f} ms, {cost / encoding:.2%}"
-        rows.append(
-            [name, measured, f"under {most:.0%}", "yes" if cost < most * encoding else "NO"]
-        )
+        rows.append([name, measured, f"under {most:.0%}", cost < most * encoding])
     return rows
 
 
-def _memory() -> list[list[str]]:
+def _memory() -> list[Row]:
     vae = EncodeCache.execute(image_vae(32, 1), max_size_mb=LIMIT_MB)[0]
     stored, resident = [], []
     for _ in range(IMAGES):
@@ -70,19 +68,11 @@ def _memory() -> list[list[str]]:
         resident.append(psutil.Process().memory_info().rss / 1e6)
     third = IMAGES // 3  # by when the store is full
     growth = min(resident[-third:]) - min(resident[third : 2 * third])
+    kept = f"Most stored, of {IMAGES * latent.nbytes / 1e6:.0f} MB from {IMAGES} images"
+    grown = "The process's growth once it is full"
     return [
-        [
-            f"Most stored, of {IMAGES * latent.nbytes / 1e6:.0f} MB from {IMAGES} images",
-            f"{max(stored):.2f} MB",
-            f"at most {LIMIT_MB} MB",
-            "yes" if max(stored) <= LIMIT_MB else "NO",
-        ],
-        [
-            "The process's growth once it is full",
-            f"{growth:+.1f} MB",
-            f"under {LIMIT_MB} MB",
-            "yes" if growth < LIMIT_MB else "NO",
-        ],
+        [kept, f"{max(stored):.2f} MB", f"at most {LIMIT_MB} MB", max(stored) <= LIMIT_MB],
+        [grown, f"{growth:+.1f} MB", f"under {LIMIT_MB} MB", growth < LIMIT_MB],
     ]
 
 
@@ -94,7 +84,6 @@ def run_benchmark(rounds: int, pixels: int | None) -> bool:
     memory = _memory()
     say("Timing hits and misses")
     rows = _costs(rounds, pixels or 1024) + memory
-    print(markdown_table(["What", "Measured", "Target", "Met"], rows))
     device = name_of(comfy.model_management.get_torch_device())
-    print(f"\nA VAE of FLUX's size with random weights, median of {rounds} rounds, on {device}.")
-    return all(row[-1] != "NO" for row in rows)
+    caption = f"A VAE of FLUX's size with random weights, median of {rounds} rounds, on {device}."
+    return print_targets(["What", "Measured", "Target", "Met"], rows, caption)

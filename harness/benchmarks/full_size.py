@@ -67,8 +67,8 @@ SUBJECTS = {
 }
 
 
-def _teacache(threshold: float, cache_device: str = "auto") -> tuple[str, dict[str, Any]]:
-    window = {"start_percent": 0.0, "end_percent": 1.0, "cache_device": cache_device}
+def _teacache(threshold: float) -> tuple[str, dict[str, Any]]:
+    window = {"start_percent": 0.0, "end_percent": 1.0, "cache_device": "auto"}
     # A published polynomial would be out of its range on random weights.
     settings = {"model_type": "self-calibrating", "rel_l1_thresh": threshold, **window}
     return "SlipstreamTeaCache", settings

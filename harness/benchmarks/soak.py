@@ -11,7 +11,7 @@ import psutil
 from safetensors.numpy import load_file
 
 from ..api.client import Client, Prompt
-from ..console import markdown_table, say
+from ..console import Row, print_targets, say
 from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models
 from ..errors import HarnessError, WorkflowFailed
 from ..host import PACK_ROOT, Host
@@ -61,10 +61,8 @@ def _latents(client: Client, prompts: list[Prompt], folder: Path) -> list[bytes]
     results = []
     for index, prompt in enumerate(prompts):
         sampler = next(key for key, node in prompt.items() if node["class_type"] == "KSampler")
-        save = {
-            "class_type": "SaveLatent",
-            "inputs": {"samples": [sampler, 0], "filename_prefix": "soak"},
-        }
+        inputs = {"samples": [sampler, 0], "filename_prefix": "soak"}
+        save = {"class_type": "SaveLatent", "inputs": inputs}
         run_prompt(client, prompt | {"latent": save}, folder / str(index))
         (path,) = (folder / str(index)).glob("*.latent")
         results.append(load_file(path)["latent_tensor"].tobytes())
@@ -100,7 +98,7 @@ def run_benchmark(host: Host, cpu: bool) -> bool:
     _, early, _, late = (float(np.median(part)) for part in np.array_split(resident, 4))
     flat = late <= early * (1 + MOST_GROWTH)
     memory = f"{early:.0f} MB, then {late:.0f} MB ({late / early - 1:+.1%})"
-    rows: list[list[Any]] = [
+    rows: list[Row] = [
         ["Memory in the second and the last quarter", memory, f"at most +{MOST_GROWTH:.0%}", flat],
         [
             "The last latents against the first",
@@ -109,7 +107,5 @@ def run_benchmark(host: Host, cpu: bool) -> bool:
             same,
         ],
     ]
-    table = [[*map(str, row[:-1]), "yes" if row[-1] else "NO"] for row in rows]
-    print(markdown_table(["What", "Measured", "Target", "Met"], table))
-    print(f"\n{PROMPTS} prompts on the demo models, of which {interrupts} were interrupted.")
-    return flat and same
+    caption = f"{PROMPTS} prompts on the demo models, of which {interrupts} were interrupted."
+    return print_targets(["What", "Measured", "Target", "Met"], rows, caption)

@@ -26,12 +26,8 @@ def in_every_worker(
     Its speed against one process, times the number of workers, is the ceiling.
     """
 
-    def job(callback: Callable[..., None]) -> None:
-        for _ in range(laps):
-            workers.run(partial(_in_worker, make, args), DEFAULT_TIMEOUT)
-            callback()
-
-    return job
+    command = partial(_in_worker, make, args)
+    return in_this_process(laps, lambda: workers.run(command, DEFAULT_TIMEOUT))
 
 
 def in_this_process(laps: int, work: Callable[[], object]) -> Job:

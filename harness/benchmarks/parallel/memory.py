@@ -12,7 +12,7 @@ import psutil
 from ....runtime.parallel.host.arrangement import WORKING_BLOCKS, Settings, gigabytes
 from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import REPLICATED, SHARDED, TENSOR_PARALLEL
-from ...console import markdown_table, say
+from ...console import Row, print_targets, say
 from ...errors import HarnessError
 from ..sampling import sample
 from .subjects import devices_of, latent_of, saved
@@ -52,7 +52,7 @@ def run_benchmark(
 ) -> bool:
     if not psutil.LINUX:
         raise HarnessError("Only Linux tells how much of their shared memory processes hold.")
-    devices, rows, latent = devices_of(device_list), [], latent_of("Wan", TOKENS)
+    devices, rows, latent = devices_of(device_list), list[Row](), latent_of("Wan", TOKENS)
     with saved("Wan", 256, 1) as small, saved("Wan", width or 1536, DEPTH) as file:
         size = Path(file.path).stat().st_size
         for how in (REPLICATED, SHARDED, TENSOR_PARALLEL):
@@ -68,16 +68,11 @@ def run_benchmark(
             held = remote.size + WORKING_BLOCKS * block
             limit = size / len(devices) + WORKING_BLOCKS * block
             met = peak <= MOST_OF_THE_FILE * size and (how != SHARDED or held <= limit)
-            rows.append(
-                [
-                    *(how, f"{remote.size / 1e9:.3f} GB"),
-                    *(f"{each / 1e9:.3f} GB" * (how == SHARDED) for each in (held, limit)),
-                    *(f"{peak / 1e9:.2f} GB", f"{peak / size:.2f}x", "yes" if met else "NO"),
-                ]
-            )
+            kept = f"{remote.size / 1e9:.3f} GB"
+            bounds = (f"{each / 1e9:.3f} GB" * (how == SHARDED) for each in (held, limit))
+            rows.append([how, kept, *bounds, f"{peak / 1e9:.2f} GB", f"{peak / size:.2f}x", met])
             remote.workers.close()
             del idle, model, remote
             gc.collect()
-    print(markdown_table(HEADER, rows))
-    print(f"\nA Wan of {gigabytes(size)} in fp32, {DEPTH} blocks, on {', '.join(devices)}.")
-    return all(row[-1] == "yes" for row in rows)
+    caption = f"A Wan of {gigabytes(size)} in fp32, {DEPTH} blocks, on {', '.join(devices)}."
+    return print_targets(HEADER, rows, caption)

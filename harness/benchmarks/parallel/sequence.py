@@ -13,11 +13,11 @@ from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import TENSOR_PARALLEL
 from ....runtime.parallel.weights.files import ModelFile
 from ....runtime.reporting import journal
-from ...console import markdown_table, say
+from ...console import Row, print_targets, say
 from ..sampling import job
 from ..stopwatch import speedups
 from .ceiling import in_every_worker
-from .subjects import NETWORKS, devices_of, latent_of, one_step, saved
+from .subjects import NETWORKS, devices_of, latent_of, one_step, random_weights, saved
 
 STEPS, DEPTH = 12, 8
 LENGTHS = (64, 256, 1024, 3072)
@@ -38,12 +38,8 @@ def run_benchmark(
             for tokens in lengths or LENGTHS:
                 say(f"Measuring {name} at {tokens} tokens")
                 rows += _rows(name, file, models, tokens, rounds)
-    print(markdown_table([*HEADER, f"{TARGET:.0%} met"], rows))
-    print(
-        f"\nRandom weights of width {width}, {DEPTH} blocks, {STEPS} euler steps, on "
-        f"{', '.join(models['plain'].model.remote.devices)}, median of {rounds} rounds."
-    )
-    return all(row[-1] != "NO" for row in rows)
+    caption = random_weights(width, DEPTH, STEPS, models["plain"].model.remote.devices, rounds)
+    return print_targets([*HEADER, f"{TARGET:.0%} met"], rows, caption)
 
 
 def _models(file: ModelFile, devices: tuple[str, ...]) -> dict[str, Any]:
@@ -59,37 +55,30 @@ def _models(file: ModelFile, devices: tuple[str, ...]) -> dict[str, Any]:
 
 def _rows(
     name: str, file: ModelFile, models: dict[str, Any], tokens: int, rounds: int
-) -> list[list[str]]:
+) -> list[Row]:
     models = {k: model for k, model in models.items() if k != "Cache-DiT" or tokens >= LONG}
     jobs = {k: job(model, latent_of(name, tokens), STEPS) for k, model in models.items()}
     workers, runs = models["plain"].model.remote.workers, {}
     for variant, model in models.items():  # apart, since in lockstep a run's time has others' turns
         job(model, latent_of(name, 64), 2)(lambda *_: None)  # loads and warms up
         if variant != "alone":
-            job(model, latent_of(name, tokens), STEPS if variant == "Cache-DiT" else 3)(
-                lambda *_: None
-            )
+            steps = STEPS if variant == "Cache-DiT" else 3
+            job(model, latent_of(name, tokens), steps)(lambda *_: None)
             runs[variant] = journal.current_runs()[-1:]
     if tokens >= LONG:
         in_every_worker(workers, 1, one_step, name, file.path, tokens)(lambda: None)
         jobs["in each"] = in_every_worker(workers, STEPS, one_step, name, file.path, tokens)
     measured = speedups(jobs, rounds, Clock(models["alone"].load_device).wait)
     ceiling = len(workers.ranks) * measured.get("in each", math.nan)
-    rows = [[name, str(tokens), "ceiling", f"{ceiling:.2f}x", "", "", "", ""]] * (tokens >= LONG)
+    ceiling_row: Row = [name, str(tokens), "ceiling", f"{ceiling:.2f}x", "", "", "", ""]
+    rows = [ceiling_row] if tokens >= LONG else []
     for variant in list(models)[1:]:
         (run,), share = runs[variant], measured[variant] / ceiling
         report = cast(ParallelReport, run["parallel"])
         is_cached = variant == "Cache-DiT"
         blocks = f", Cache-DiT, {run['blocks_run']} of {run['blocks_total']} blocks" * is_cached
-        met = ("yes" if share >= TARGET else "NO") if variant == "plain" and tokens >= LONG else ""
-        rows.append(
-            [
-                *(name, str(tokens), report["layout"] + blocks, f"{measured[variant]:.2f}x"),
-                *(
-                    "" if is_cached or tokens < LONG else f"{share:.0%}",
-                    f"{report['communication_share']:.0%}",
-                ),
-                *("yes" if report["warning"] else "no", met),
-            ]
-        )
+        met = share >= TARGET if variant == "plain" and tokens >= LONG else ""
+        speed = f"{measured[variant]:.2f}x", "" if is_cached or tokens < LONG else f"{share:.0%}"
+        reported = f"{report['communication_share']:.0%}", "yes" if report["warning"] else "no"
+        rows.append([name, str(tokens), report["layout"] + blocks, *speed, *reported, met])
     return rows

@@ -4,10 +4,10 @@ from ....runtime.devices import Clock
 from ....runtime.parallel.host.arrangement import Settings
 from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import REPLICATED, SHARDED
-from ...console import markdown_table, say
+from ...console import Row, print_targets, say
 from ..sampling import job
 from ..stopwatch import speedups
-from .subjects import NETWORKS, devices_of, latent_of, saved
+from .subjects import NETWORKS, devices_of, latent_of, random_weights, saved
 
 STEPS, DEPTH, TOKENS, TARGET = 6, 8, 3072, 0.85
 
@@ -15,7 +15,7 @@ STEPS, DEPTH, TOKENS, TARGET = 6, 8, 3072, 0.85
 def run_benchmark(
     rounds: int, width: int | None, device_list: str, lengths: list[int] | None
 ) -> bool:
-    devices, rows = devices_of(device_list), []
+    devices, rows = devices_of(device_list), list[Row]()
     width = width or (512 if "cpu" in devices[0] else 1536)
     for name in NETWORKS:
         with saved(name, width, DEPTH) as file:
@@ -30,11 +30,7 @@ def run_benchmark(
                     job(model, latent_of(name, tokens), 1)(lambda *_: None)  # loads and warms up
                 jobs = {how: job(m, latent_of(name, tokens), STEPS) for how, m in models.items()}
                 share = speedups(jobs, rounds, wait)[SHARDED]
-                met = ("yes" if share >= TARGET else "NO") if tokens >= TOKENS else ""
+                met = share >= TARGET if tokens >= TOKENS else ""
                 rows.append([name, str(tokens), f"{share:.0%}", met])
-    print(markdown_table(["Model", "Tokens", "Of replicated's speed", f"{TARGET:.0%} met"], rows))
-    print(
-        f"\nRandom weights of width {width}, {DEPTH} blocks, {STEPS} euler steps, on "
-        f"{', '.join(devices)}, median of {rounds} rounds."
-    )
-    return all(row[-1] != "NO" for row in rows)
+    header = ["Model", "Tokens", "Of replicated's speed", f"{TARGET:.0%} met"]
+    return print_targets(header, rows, random_weights(width, DEPTH, STEPS, devices, rounds))

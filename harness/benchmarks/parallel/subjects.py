@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,14 @@ def latent_of(name: str, tokens: int) -> Any:
         return torch.zeros(1, 16, 1, 8, tokens // 2)
     return NestedTensor(
         (torch.zeros(1, 128, 4, 4, tokens // 16), torch.zeros(1, 8, AUDIO_TOKENS, 16))
+    )
+
+
+def random_weights(width: int, depth: int, steps: int, devices: Sequence[str], rounds: int) -> str:
+    """Returns the caption of a table of measurements on these models."""
+    return (
+        f"Random weights of width {width}, {depth} blocks, {steps} euler steps, on "
+        f"{', '.join(devices)}, median of {rounds} rounds."
     )
 
 

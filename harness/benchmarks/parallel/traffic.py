@@ -13,14 +13,8 @@ from .subjects import devices_of, latent_of, saved
 
 STEPS, DEPTH, TOKENS = 6, 8, 3072
 # Wan 14B at 832 x 480 and 81 frames, in bf16.
-WAN_TOKENS, WAN_WIDTH, WAN_FFN, WAN_DEPTH, WAN_TEXT, WAN_VALUE_BYTES = (
-    32760,
-    5120,
-    13824,
-    40,
-    512,
-    2,
-)
+WAN_WIDTH, WAN_FFN, WAN_DEPTH = 5120, 13824, 40
+WAN_TOKENS, WAN_TEXT, WAN_VALUE_BYTES = 32760, 512, 2
 WAN_LATENT_BYTES = 16 * 21 * 60 * 104 * 4
 TERAFLOPS, GIGABITS = (120, 450), (10, 100)
 
@@ -66,9 +60,8 @@ def run_benchmark(
             sample(model, latent_of("Wan", 64), 1)
         jobs = {name: job(model, latent_of("Wan", tokens), STEPS) for name, model in models.items()}
         measured = speedups(jobs, rounds, lambda: None)  # a step ends on the CPU
-        print(
-            markdown_table(["Workers", "Speed-up"], [[k, f"{v:.2f}x"] for k, v in measured.items()])
-        )
+        speeds = [[name, f"{speedup:.2f}x"] for name, speedup in measured.items()]
+        print(markdown_table(["Workers", "Speed-up"], speeds))
         say("Measuring the bytes")
         value_bytes = models["one process"].model.get_dtype().itemsize
         tokens_grow = (WAN_TOKENS * WAN_WIDTH * WAN_DEPTH * WAN_VALUE_BYTES) / (
@@ -90,8 +83,7 @@ def run_benchmark(
             sizes = f"{sent / 1e6:.1f} MB", f"{sent * growth / 1e9:.2f} GB"
             rows.append([name, *sizes, *(f"{gain:.2f}x" for gain in gains)])
     links = [f"{t} TFLOP/s, {g} Gbit/s" for t in TERAFLOPS for g in GIGABITS]
-    print(
-        f"\n{markdown_table(['Layout', 'Measured, a step', 'Wan 14B, calculated', *links], rows)}"
-    )
+    header = ["Layout", "Measured, a step", "Wan 14B, calculated", *links]
+    print(f"\n{markdown_table(header, rows)}")
     print(f"\nRandom weights of width {width}, {DEPTH} blocks, {tokens} tokens, {rounds} rounds.")
     return True

@@ -11,7 +11,7 @@ import torch
 from ....runtime.parallel.device_lists import DEFAULT_TIMEOUT
 from ....runtime.parallel.host.vae import in_workers
 from ....runtime.parallel.weights.files import VaeFile
-from ...console import markdown_table, say
+from ...console import Row, print_targets, say
 from .. import encoders
 from ..stopwatch import speedups
 from .ceiling import in_every_worker, in_this_process
@@ -35,7 +35,7 @@ def whole_decoding(path: str, shape: tuple[int, ...]) -> Callable[[], object]:
 def run_benchmark(
     rounds: int, width: int | None, device_list: str, lengths: list[int] | None
 ) -> bool:
-    devices, rows = devices_of(device_list), []
+    devices, rows = devices_of(device_list), list[Row]()
     for name, (network, shape) in SUBJECTS.items():
         say(f"Measuring {name}")
         shape = shape if "cpu" in devices[0] else (*shape[:-2], *(4 * n for n in shape[-2:]))
@@ -54,10 +54,7 @@ def run_benchmark(
         ceiling = len(workers.ranks) * measured["in each"]
         share = measured["spread"] / ceiling
         figures = f"{ceiling:.2f}x", f"{measured['spread']:.2f}x", f"{share:.0%}"
-        rows.append([name, str(shape[2:]), *figures, "yes" if share >= TARGET else "NO"])
+        rows.append([name, str(shape[2:]), *figures, share >= TARGET])
     header = ["VAE", "Latent", "Ceiling", "Speed-up", "Of the ceiling", f"{TARGET:.0%} met"]
-    print(markdown_table(header, rows))
-    print(
-        f"\nFull-size VAEs with random weights, on {', '.join(devices)}, median of {rounds} rounds."
-    )
-    return all(row[-1] == "yes" for row in rows)
+    where = f"on {', '.join(devices)}, median of {rounds} rounds"
+    return print_targets(header, rows, f"Full-size VAEs with random weights, {where}.")
