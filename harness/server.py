@@ -85,7 +85,7 @@ def running_server(host: Host, options: ServerOptions | None = None) -> Iterator
         )
         server = Server(Client(f"http://{LOOPBACK}:{port}"), process.pid, folder, host, inputs)
         try:
-            _wait_until_up(server, process, host, options.start_timeout)
+            _wait_until_up(server, process, options.start_timeout)
             yield server
         except ServerGone as error:
             raise HarnessError(f"{error}\nComfyUI's log ends:\n{server.log(15)}") from error
@@ -130,10 +130,8 @@ def _device_arguments(host: Host, options: ServerOptions) -> list[str]:
     return ["--cpu"] if chosen else ["--cpu", "--use-pytorch-cross-attention"]
 
 
-def _wait_until_up(
-    server: Server, process: "subprocess.Popen[bytes]", host: Host, timeout: float
-) -> None:
-    deadline = time.monotonic() + timeout
+def _wait_until_up(server: Server, process: "subprocess.Popen[bytes]", timeout: float) -> None:
+    host, deadline = server.host, time.monotonic() + timeout
     while not server.client.is_up():
         if process.poll() is not None:
             advice = ""

@@ -34,15 +34,8 @@ def execute(flags: argparse.Namespace) -> int:
         for offset in range(flags.seeds):
             say(f"Run {offset + 1} of {flags.seeds}")
             prompt = reseeded(measuring, offset)
-            progress = partial(show_progress, prompt)
-            result = run_prompt(
-                client,
-                prompt,
-                folder / f"run-{offset + 1}",
-                flags.timeout,
-                progress,
-                every_node=False,
-            )
+            progress, own = partial(show_progress, prompt), folder / f"run-{offset + 1}"
+            result = run_prompt(client, prompt, own, flags.timeout, progress, every_node=False)
             for run in result["runs"]:
                 by_sampler.setdefault(run["sampler_node"], []).append(run)
     for sampler, runs in by_sampler.items():

@@ -64,10 +64,7 @@ def _specs(declared: Json | None) -> dict[str, tuple[Any, Json]]:
 
 def _plain_schemas(object_info: Json, kinds: set[str]) -> Json:
     """Keeps comfy-cli from drawing wildcards, and from giving a bare socket a default."""
-    schemas = {
-        **object_info,
-        **{k: copy.deepcopy(object_info[k]) for k in kinds & object_info.keys()},
-    }
+    schemas = object_info | {k: copy.deepcopy(object_info[k]) for k in kinds & object_info.keys()}
     for kind in kinds & schemas.keys():
         for _, options in _specs(schemas[kind].get("input")).values():
             options.pop("dynamicPrompts", None)

@@ -75,10 +75,6 @@ def _from_kjnodes(old: Inputs) -> Inputs:
     return _from_wan_teacache(old, "coefficients") | {"rel_l1_thresh": threshold}
 
 
-def _from_patches_ll(old: Inputs) -> Inputs:
-    return _from_wan_teacache(old, "wan_coefficients")
-
-
 def _from_cachedit(old: Inputs) -> Inputs:
     """It skips at a fixed interval, and takes 0 for its preset's warm-up."""
     rdt = 0.0 if old.get("enable") is False else 0.24
@@ -170,7 +166,7 @@ OLD_NODES = {
         f"ApplyTeaCachePatch{suffix}": OldNode(
             TEACACHE,
             ("rel_l1_thresh", *window, "cache_device", "wan_coefficients"),
-            _from_patches_ll,
+            lambda old: _from_wan_teacache(old, "wan_coefficients"),
             _same("rel_l1_thresh", **window),
         )
         for suffix, window in (("", {}), ("Advanced", _AT))

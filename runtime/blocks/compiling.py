@@ -35,11 +35,7 @@ def block_compiler(settings: Options) -> Compile | None:
     # One graph serves every block, so it needs its guards on what differs between them.
     options = {k: v for k, v in (settings["options"] or {}).items() if k != "guard_filter_fn"}
     mode = MODES_WITHOUT_CUDA_GRAPHS.get(settings["mode"], settings["mode"])
-    return partial(_compiled, {**settings, "options": options or None, "mode": mode})
-
-
-def _compiled(settings: Options, forward: Forward) -> Forward:
-    return torch.compile(forward, **settings)
+    return partial(torch.compile, **{**settings, "options": options or None, "mode": mode})
 
 
 def with_compiled_blocks(family: Family, compile_one: Compile) -> torch.nn.Module:

@@ -40,9 +40,8 @@ class PageEvents:
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
 
     def _workflow_id(self) -> object:
-        for _, prompt_id, _, extra, *_ in dict(
-            self._server.prompt_queue.currently_running
-        ).values():
+        running = dict(self._server.prompt_queue.currently_running)
+        for _, prompt_id, _, extra, *_ in running.values():
             workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
             if prompt_id == self._prompt_id and isinstance(workflow, dict):
                 return workflow.get("id")
