@@ -1,5 +1,10 @@
 """DBCache, decided and forecast by the cache-dit library (github.com/vipshop/cache-dit).
 
+The first Fn and last Bn blocks always run. The probe p is what the first Fn add to the tokens,
+(batch, tokens, width), and p' is the last computed step's. While |p - p'|_1 / |p'|_1 < rdt, the
+blocks between are skipped and their last residual is added. A calibrator forecasts that residual
+instead, as TaylorSeer (Liu et al., arXiv:2503.06923) does with a Taylor series over the steps.
+
 `cache_dit.enable_cache` replaces a model's block list, which fails on ComfyUI's FLUX and loses
 Wan's between-block patches. So each stream drives the library's context manager itself.
 """
@@ -58,14 +63,14 @@ class CacheDiTConfig:
 
 @cache
 def library() -> ModuleType:
-    """Imported on first use, because it takes seconds."""
+    """Imports cache-dit on first use, because that takes seconds."""
     return CACHE_DIT.load("Apply Cache-DiT")
 
 
 def forced_steps(
     config: CacheDiTConfig, sigmas: list[float], percent_to_sigma: Callable[[float], float]
 ) -> list[Reason | None]:
-    """For each sampler step, why it must compute, if it must."""
+    """Returns for each sampler step why it must compute, or None if it may be skipped."""
     masked = Reason.WARMUP if config.scm_preset == "none" else Reason.SCHEDULED_COMPUTE
     # A custom schedule may start above the model's own highest sigma.
     highest = percent_to_sigma(config.start_percent) if config.start_percent else math.inf
@@ -77,7 +82,7 @@ def forced_steps(
 
 
 def _mask(config: CacheDiTConfig, steps: int) -> list[bool]:
-    """As in cache-dit, a preset replaces the warm-up."""
+    """Returns which steps must compute. As in cache-dit, a preset replaces the warm-up."""
     if config.scm_preset == "none":
         return [step < config.warmup for step in range(steps)]
     if steps < 8 and steps not in (4, 6):
@@ -112,7 +117,7 @@ class CacheDiT:
             max_warmup_steps=0,
             max_cached_steps=config.max_cached_steps,
             max_continuous_cached_steps=config.max_continuous_cached_steps,
-            enable_separate_cfg=False,  # it goes by call parity; our streams are already apart
+            enable_separate_cfg=False,  # that assumes alternating calls; we keep streams apart
             steps_computation_mask=self._mask,
             steps_computation_policy=config.scm_policy,
         )

@@ -29,19 +29,19 @@ class Polynomial:
     suggested_threshold: float | None
     warmup: int = 1
     computes_last_step: bool = True
-    fitted_on: tuple[float, float] | None = None  # the published ones do not say
+    fitted_on: tuple[float, float] | None = None  # its range of inputs, unknown if published
     window: tuple[float, float] = (0.0, 1.0)  # the start and end percent published with it
 
     @cached_property
     def limit(self) -> float:
-        """The last peak. Past it the fit only falls, and would rate a larger change as smaller."""
+        """The input at the fit's last peak, past which it would rate a larger change as smaller."""
         if self.coefficients[0] >= 0:
             return float("inf")
         turns = np.roots(np.polyder(self.coefficients))
         return float(max((turn.real for turn in turns if abs(turn.imag) < 1e-9), default=0.0))
 
     def estimate(self, change: float) -> float | None:
-        """The output's relative change for this change of the signal; None out of range."""
+        """Estimates the output's relative change from the signal's, or gives None out of range."""
         value = float(np.polyval(self.coefficients, change))
         lowest, highest = self.fitted_on or (0.0, self.limit)
         return value if value >= 0 and lowest <= change <= highest else None

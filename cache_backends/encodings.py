@@ -1,4 +1,4 @@
-"""Encoded images in RAM, found by content, of which the least recently used go first."""
+"""Keeps encoded images in RAM, keyed by content, and drops the least recently used first."""
 
 import threading
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,7 @@ PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Tensors and plain data by content. Any other object by identity, without keeping it alive."""
+    """Makes a key: from the content of tensors and plain data, and weakly from other objects."""
     if isinstance(value, torch.Tensor):
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8)
         return tuple(value.shape), value.dtype, xxh3_128_digest(data.numpy().data)
@@ -93,7 +93,7 @@ class Store:
             return self._entries.get(key)
 
     def put(self, key: Key, entry: Entry) -> bool:
-        """Whether it fits."""
+        """Stores the entry unless it is larger than the whole store, and returns whether it did."""
         with self._lock:
             if fits := entry.size <= self.limit:
                 self._entries[key] = entry

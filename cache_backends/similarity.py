@@ -1,13 +1,18 @@
 """PSNR and SSIM of two videos of bytes, (frames, height, width, 3). A picture has one frame.
 
-They equal scikit-image's, which `slipstream compare` uses and which ComfyUI does not bring.
+    PSNR = 10 log10(255^2 / mean((a - b)^2))
+    SSIM = (2 ma mb + C1) (2 cov + C2) / ((ma^2 + mb^2 + C1) (va + vb + C2))
+
+ma, mb, va, vb and cov are the means, variances and covariance of a and b in a 7 x 7 window. SSIM
+is averaged over all windows (Wang et al., "Image quality assessment", IEEE TIP, 2004).
+Both equal scikit-image's, which `slipstream compare` uses and which ComfyUI does not bring.
 """
 
 import math
 
 import numpy as np
 
-WINDOW, C1, C2 = 7, (0.01 * 255) ** 2, (0.03 * 255) ** 2  # Wang et al., 2004
+WINDOW, C1, C2 = 7, (0.01 * 255) ** 2, (0.03 * 255) ** 2
 
 
 def psnr(plain: np.ndarray, fast: np.ndarray) -> float:
@@ -16,7 +21,7 @@ def psnr(plain: np.ndarray, fast: np.ndarray) -> float:
 
 
 def ssim(plain: np.ndarray, fast: np.ndarray) -> float | None:
-    """None for pictures that are smaller than its window."""
+    """Returns the mean SSIM of the frames, or None if they are smaller than its window."""
     if min(plain.shape[1:3]) < WINDOW:
         return None
     pairs = zip(plain, fast, strict=True)

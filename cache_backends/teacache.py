@@ -1,5 +1,12 @@
-"""TeaCache (Liu et al., arXiv:2411.19108): reuse the blocks' residual while the estimated
-change of the output, summed since the last computed step, stays under a threshold."""
+"""TeaCache (Liu et al., arXiv:2411.19108) skips the blocks while their output should change little.
+
+The signal s is a cheap tensor from before the blocks. Their residual r = output - input is
+(batch, tokens, width). A polynomial f estimates the output's relative change from the signal's:
+
+    total += f(|s - previous s|_1 / |previous s|_1)
+
+While total < rel_l1_thresh, the output is input + r. Otherwise r is computed, and total is reset.
+"""
 
 import math
 from dataclasses import dataclass
@@ -38,7 +45,7 @@ class TeaCacheConfig:
 
 
 class SelfCalibration:
-    """Stands in for a polynomial: a line through zero, refitted at every computed step."""
+    """Stands in for the polynomial f: a line through zero, refitted at every computed step."""
 
     warmup = 2
     computes_last_step = True
@@ -57,7 +64,7 @@ class SelfCalibration:
         self._sketch = sketch
 
     def refit(self, output_change: float) -> tuple[float, float] | None:
-        """Returns the point that the line now goes through, if it is a new one."""
+        """Refits the line, and returns its new point (signal's change, output's change), if any."""
         travelled, self._travelled, self.unread_sums = self._travelled, 0.0, None
         if not (travelled > 0 and math.isfinite(travelled + output_change)):
             return None
@@ -139,6 +146,6 @@ class TeaCache:
 
 
 def _ratios(reduce: Reduce | None, *sums: torch.Tensor) -> list[float]:
-    """A decision's one read from the device."""
+    """Divides each pair of sums. This is the only read from the device that a decision makes."""
     pairs = reduce(torch.stack(sums)) if reduce else torch.stack(sums)
     return [top / bottom if bottom else math.inf for top, bottom in pairs.tolist()]

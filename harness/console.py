@@ -12,7 +12,7 @@ def say(text: str) -> None:
 
 
 def escaped(text: str) -> str:
-    """On one line, and with nothing that Markdown would take for markup, a link or HTML."""
+    """Puts text on one line, and escapes what Markdown would take for markup, a link or HTML."""
     return re.sub(r"[\\`*\[\]<>|&~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
 
 

@@ -46,7 +46,7 @@ def is_comfyui(folder: Path) -> bool:
 
 
 def find_host(given: Path | None = None, python: Path | None = None) -> Host:
-    """The given ComfyUI, else the one that the pack sits in, else the pinned copy."""
+    """Finds the given ComfyUI, else the one that the pack sits in, else the pinned copy."""
     if given is None and os.environ.get("SLIPSTREAM_COMFYUI"):
         given = Path(os.environ["SLIPSTREAM_COMFYUI"])
     if given is not None and not is_comfyui(given):
@@ -61,7 +61,7 @@ def find_host(given: Path | None = None, python: Path | None = None) -> Host:
 
 
 def _python_beside(root: Path) -> Path:
-    """The interpreter of a manual or portable install, else ours."""
+    """Returns the interpreter of a manual or portable install of ComfyUI, else our own."""
     executable = "Scripts/python.exe" if os.name == "nt" else "bin/python"
     candidates = [root / name / executable for name in (".venv", "venv")]
     candidates.append(root.parent / "python_embeded" / "python.exe")

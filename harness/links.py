@@ -15,6 +15,6 @@ def link_folder(target: Path, link: Path) -> None:
 
 
 def installed_pack(comfyui: Path) -> Path | None:
-    """The enabled copy of Slipstream in this ComfyUI, whatever its folder is called."""
+    """Finds the enabled copy of Slipstream in this ComfyUI, whatever its folder is called."""
     packs = (path.parents[1] for path in comfyui.glob("custom_nodes/*/cache_backends/teacache.py"))
     return next((pack for pack in packs if pack.suffix != ".disabled"), None)

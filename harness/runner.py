@@ -62,19 +62,19 @@ def run_prompt(
 
 
 def warm_up(client: Client, prompt: Prompt, timeout: float) -> None:
-    """One unmeasured run, so that the next does not pay for imports and first reads."""
+    """Runs the prompt unmeasured, so that the next run does not pay for imports and first reads."""
     say("Warming up")
     with tempfile.TemporaryDirectory() as scratch:
         run_prompt(client, prompt, Path(scratch), timeout)
 
 
 def work(run: dict[str, Any]) -> int:
-    """The blocks that a sampler ran or, where they cannot be seen, its model calls."""
+    """Counts the blocks that a sampler ran or, where they cannot be seen, its model calls."""
     return int(run["blocks_run"] or run["calls"] - run["calls_reused"])
 
 
 def _keep_profiles(client: Client, runs: list[dict[str, Any]], folder: Path) -> None:
-    """A server that the harness started may take its models folder with it."""
+    """Downloads the profiles that the runs learned, since the server's folder may be temporary."""
     reports = (run["learning"] for run in runs if run.get("learning"))
     for name in {report["name"] for report in reports if report["pictures"]}:
         folder.mkdir(exist_ok=True)
@@ -93,7 +93,7 @@ def check_unused(folder: Path) -> None:
 
 
 def check_writable(folder: Path) -> None:
-    """Before sampling, since the outputs end with the server."""
+    """Raises if `folder` is not writable. Call it before sampling, or the outputs would be lost."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
         with tempfile.TemporaryDirectory(dir=existing) as scratch:

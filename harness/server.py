@@ -100,7 +100,7 @@ def _free_port() -> int:
 
 
 def _folder_arguments(host: Host, options: ServerOptions, folder: Path) -> list[str]:
-    """Everything that the server writes goes to `folder`; the host's own files stay untouched."""
+    """Returns arguments that make the server write only to `folder`, and prepares that folder."""
     isolated = options.isolated or host.pinned
     packs = folder / ("custom_nodes" if isolated else "packs")
     packs.mkdir()

@@ -17,7 +17,7 @@ MOST_MEGABYTES = 64
 
 
 def read_workflow(path: Path, prefer_ui: bool = False) -> dict[str, Any]:
-    """The workflow in UI or API format, from JSON or from an output that ComfyUI saved."""
+    """Reads a workflow in UI or API format, from JSON or from an output that ComfyUI saved."""
     try:
         text = _text(path, prefer_ui)
     except OSError as error:
@@ -68,7 +68,7 @@ def _is_node(node: Any) -> bool:
 
 
 def _flaw(workflow: Any) -> str:
-    """ComfyUI exports a node whose pack is missing without its class."""
+    """Names the entry that spoils an API workflow, such as a node exported without its pack."""
     if not isinstance(workflow, dict) or not any(map(_is_node, workflow.values())):
         return ""
     broken = next(key for key, node in workflow.items() if not _is_node(node))

@@ -68,7 +68,7 @@ def _answers(host: str, port: int) -> bool:
 
 
 def connect() -> Any:
-    """Returns `ray`. Ray ends a process that loses its cluster, so never call this in ComfyUI's."""
+    """Joins the cluster and returns `ray`. Never call it in ComfyUI, which Ray might then end."""
     head = address()
     os.environ.update(RAY_AUTH_MODE="token", RAY_USAGE_STATS_ENABLED="0")
     host, _, port = head.rpartition(":")
@@ -88,7 +88,7 @@ def connect() -> Any:
 
 
 def reachable_nodes(ray: Any) -> list[dict[str, Any]]:
-    """Ray takes most of a minute to notice a host that is cut off."""
+    """Lists the hosts that answer, since Ray takes most of a minute to notice one is cut off."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     with ThreadPoolExecutor(max(1, len(nodes))) as threads:
         answers = threads.map(
@@ -98,7 +98,7 @@ def reachable_nodes(ray: Any) -> list[dict[str, Any]]:
 
 
 def reserve(ray: Any, wanted: Wanted) -> list[dict[str, Any]]:
-    """For each device, the options that put an actor on it."""
+    """Reserves the devices, and returns for each the options that put an actor on it."""
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
     kind, nodes = wanted.kind, reachable_nodes(ray)
@@ -131,7 +131,7 @@ def reserve(ray: Any, wanted: Wanted) -> list[dict[str, Any]]:
 
 
 def take_share_of_cores(ray: Any) -> None:
-    """In an actor, before torch is imported. Ray gives one with a GPU a single thread."""
+    """Gives a GPU actor its share of threads instead of Ray's one. Call before importing torch."""
     node = ray.get_runtime_context().get_node_id()
     (resources,) = (each["Resources"] for each in ray.nodes() if each["NodeID"] == node)
     if ray.get_gpu_ids():
@@ -139,14 +139,14 @@ def take_share_of_cores(ray: Any) -> None:
 
 
 def folders_here(pack: str, comfyui: str) -> tuple[str, str]:
-    """This host's Slipstream and ComfyUI, given those of the machine that asks."""
+    """Returns this host's Slipstream and ComfyUI folders, given those of the machine that asks."""
     own = Path(os.environ.get(COMFYUI_VARIABLE) or comfyui)
     in_it = own / "custom_nodes" / Path(pack).name
     return str(in_it) if in_it.is_dir() else pack, str(own)
 
 
 def software(pack: str, comfyui: str) -> dict[str, str]:
-    """By their source, since two checkouts of one version number may differ."""
+    """Identifies Slipstream and ComfyUI by a hash of their source, and torch by its version."""
 
     def digest(folder: str, *parts: str) -> str:
         files = sorted(file for part in parts for file in Path(folder, part).rglob("*.py"))

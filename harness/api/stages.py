@@ -16,7 +16,7 @@ LOADED = {"MODEL", "CLIP", "VAE", "CLIP_VISION", "CONTROL_NET", "STYLE_MODEL", "
 
 
 def stage_of(schema: dict[str, Any]) -> str:
-    """By the types that a node takes and gives, so that other packs' nodes are placed too."""
+    """Finds a node's stage from the types that it takes and gives, so that any pack's nodes fit."""
     declared = schema.get("input", {})
     specs = [*declared.get("required", {}).values(), *declared.get("optional", {}).values()]
     takes, gives = {str(spec[0]) for spec in specs}, set(map(str, schema.get("output", ())))
@@ -32,7 +32,7 @@ def stage_of(schema: dict[str, Any]) -> str:
 def stage_times(
     events: list[Event], prompt: Prompt, object_info: dict[str, Any]
 ) -> dict[str, float]:
-    """Milliseconds. A node lasts until the next one starts, so the stages sum to the total."""
+    """Returns each stage's milliseconds. A node lasts until the next starts, so none is lost."""
     times = dict.fromkeys(STAGES, 0.0)
     stage = "other"
     for event, following in pairwise(events):

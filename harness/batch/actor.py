@@ -39,7 +39,7 @@ def write_files(files: Files, folder: Path) -> None:
 
 
 class ServerActor:
-    """Its methods return a HarnessError instead of raising it, which keeps Ray's traceback out."""
+    """Runs one ComfyUI. Its methods return a HarnessError, which keeps Ray's traceback out."""
 
     def __init__(self, start: Start, takes_profiles: bool) -> None:
         self._start, self._takes_profiles = start, takes_profiles
@@ -65,7 +65,7 @@ class ServerActor:
         return Description(host, runs.devices, kind, software, runs.object_info)
 
     def identities(self, names: set[str]) -> dict[str, str | None]:
-        """Of the model file or input that each name stands for here."""
+        """Returns the size and hash of the model or input file that each name means here."""
         kinds = self._runs.client.get("/internal/folder_paths")
         folders = [self._server.inputs, *(Path(each) for own in kinds.values() for each in own)]
         found = {

@@ -38,7 +38,7 @@ class Member:
 def on_cluster(
     wanted: cluster.Wanted, start: Start, profiles: Path | None = None, one_kind: bool = False
 ) -> Iterator["ClusterServers"]:
-    """Every server gets the profiles in `profiles`, and what one learns comes back there."""
+    """Starts a ComfyUI on each device. All get the folder `profiles`, and add what they learn."""
     if find_spec("ray") is None:
         raise HarnessError(f"--devices needs Ray. Install it with: {cluster.INSTALL_COMMAND}")
     try:
@@ -84,7 +84,7 @@ def of_the_commonest_kind(members: list[Member]) -> list[Member]:
 
 
 def _result(ray: Any, actor: Any, pending: Any) -> Any:
-    """Ray itself takes a minute or more to give up on a host that is cut off."""
+    """Waits for a result, and gives up on a silent host sooner than Ray's minute or more."""
     try:
         while not ray.wait([pending], timeout=1)[0]:
             if not ray.wait([pending, actor.is_alive.remote()], timeout=SECONDS_OF_SILENCE)[0]:

@@ -27,10 +27,10 @@ class Servers(Protocol):
 
     @property
     def devices(self) -> list[str]:
-        """The names of one server's."""
+        """The names of the devices that one server has."""
 
     def run(self, task: Task, folder: Path) -> None:
-        """Into `folder`, unless that is done."""
+        """Runs the task and saves its results in `folder`, unless that holds a finished run."""
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Works on enough items at a time to keep every server busy."""

@@ -26,7 +26,7 @@ class Run:
 def planned(
     prompts: dict[Path, Prompt], seeds: int, timeout: float, warms_up: bool, folder: Path
 ) -> list[Run]:
-    """A folder is named by its prompt too, so a changed workflow is not taken for done."""
+    """Plans the runs. A folder's name hashes its prompt, so a changed workflow runs again."""
     runs = []
     for path, prompt in prompts.items():
         for offset in range(seeds):
@@ -39,7 +39,7 @@ def planned(
 
 
 def run_all(servers: Servers, runs: list[Run]) -> list[str | None]:
-    """Each one's error, if any."""
+    """Carries out every run, and returns each one's error message, or None where it succeeded."""
     if done := sum(is_done(run.folder) for run in runs):
         say(f"{done} of {len(runs)} runs are done already")
     errors = []

@@ -42,7 +42,7 @@ def _with_profile(model: Any, latent: torch.Tensor, steps: int, speedup: float) 
 
 
 def _planning_row() -> Row:
-    """A first run less a second one, which has the plan. A tiny model adds little noise."""
+    """Times planning as a first run less a second, which has the plan, on a tiny model."""
     latent = torch.zeros(1, 16, 8, 8)
     model = _with_profile(loaded(architectures.flux(double=1, single=1)), latent, PLANNED_STEPS, 2)
     seconds = []

@@ -26,7 +26,7 @@ def picture_layers(width: int = 128, blocks: int = 2) -> dict[str, Any]:
 
 
 def image_vae(width: int = 128, blocks: int = 2, seed: int = 0) -> Any:
-    """As it stands, of the size of FLUX's."""
+    """Builds a picture VAE, which by default has the size of FLUX's."""
     config = {"embed_dim": 16, "ddconfig": picture_layers(width, blocks)}
     network = AutoencoderKL(**config)
     randomise(network, seed)
@@ -36,13 +36,13 @@ def image_vae(width: int = 128, blocks: int = 2, seed: int = 0) -> Any:
 
 
 def flux_vae() -> Any:
-    """Its file has no layer between the encoder and the decoder."""
+    """Builds FLUX's VAE as its file has it, with no layer between the encoder and the decoder."""
     halves = {"encoder": Encoder(**picture_layers()), "decoder": Decoder(**picture_layers())}
     return torch.nn.ModuleDict(halves)
 
 
 def wan_vae(width: int = 96) -> Any:
-    """As it stands, of the size of Wan 2.1's and Qwen-Image's."""
+    """Builds a video VAE, which by default has the size of Wan 2.1's and Qwen-Image's."""
     return WanVAE(width, 16, [1, 2, 4, 4], 2, [], [False, True, True])
 
 

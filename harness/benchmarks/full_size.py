@@ -117,7 +117,7 @@ def prompt_for(subject: Subject, variant: str, seed: int, steps: int) -> Prompt:
 def measure(
     client: Client, subject: Subject, variant: str, rounds: int
 ) -> tuple[float, dict[str, Any] | None]:
-    """The sampler node's median seconds, as the client sees them, and its last report."""
+    """Returns the sampler node's median seconds, as the client sees them, and its last report."""
     client.execute(prompt_for(subject, variant, rounds, 3), DEFAULT_TIMEOUT)  # loads and warms up
     seconds = []
     for seed in range(rounds):

@@ -18,7 +18,7 @@ from .stopwatch import Job
 
 
 def loaded(network: Any) -> Any:
-    """A MODEL, by way of a file and the function behind UNETLoader."""
+    """Turns a network into a MODEL, by saving it and loading it as UNETLoader does."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = Path(scratch, "random.safetensors")
         architectures.save(network, path)
@@ -27,7 +27,7 @@ def loaded(network: Any) -> Any:
 
 @contextmanager
 def temporary_folders() -> Iterator[Path]:
-    """Meanwhile, profiles and reports go to a folder that is removed, and not to the user's."""
+    """Sends profiles and reports to a temporary folder, and not to the user's, within the block."""
     before = folder_paths.get_output_directory(), folder_paths.get_temp_directory()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder_paths.add_model_folder_path(FOLDER, scratch, is_default=True)

@@ -23,7 +23,7 @@ INTERRUPTED_SHARE = 0.2
 MOST_GROWTH = 0.02
 SAMPLERS = ("euler", "uni_pc", "dpmpp_2m", "heun", "euler_ancestral")
 PROMPTS = 200
-FIRST = ("flux_cache_dit", "wan_teacache", "flux_auto_cache")  # and again as the last
+FIRST = ("flux_cache_dit", "wan_teacache", "flux_auto_cache")  # these run first and last
 
 
 def _varied(prompt: Prompt, chance: random.Random) -> Prompt:
@@ -41,7 +41,7 @@ def _varied(prompt: Prompt, chance: random.Random) -> Prompt:
 
 
 def _interrupted(client: Client, prompt: Prompt, at_step: int) -> bool:
-    """Whether the interrupt arrived before the prompt's end."""
+    """Interrupts a prompt at a step, and returns whether that arrived before the prompt's end."""
 
     def listener(kind: str, data: dict[str, Any]) -> None:
         if kind == "progress" and data["value"] == at_step:
@@ -57,7 +57,7 @@ def _interrupted(client: Client, prompt: Prompt, at_step: int) -> bool:
 
 
 def _latents(client: Client, prompts: list[Prompt], folder: Path) -> list[bytes]:
-    """As saved: a picture's 8 bits would hide a small difference."""
+    """Runs the prompts and returns their latents, since 8-bit pictures hide small differences."""
     results = []
     for index, prompt in enumerate(prompts):
         sampler = next(key for key, node in prompt.items() if node["class_type"] == "KSampler")

@@ -51,7 +51,7 @@ class _Turns:
 
 
 def speedups(jobs: Mapping[str, Job], rounds: int, wait: Callable[[], None]) -> dict[str, float]:
-    """Each job's speed-up over the first, with set-up and finish included.
+    """Returns each job's speed-up over the first, with set-up and finish included.
 
     A step counts by the median, over the rounds, of its time relative to the first job's.
     `wait` returns when the device has finished.

@@ -43,7 +43,7 @@ Node = dict[str, Any]
 
 
 def local_sampling_templates(folder: Path) -> Iterator[tuple[int, list[Node]]]:
-    """Each one's use, and its active nodes."""
+    """Yields the usage count and the active nodes of each template that samples locally."""
     if not (folder / "index.json").is_file():
         raise HarnessError(f"{folder} has no index.json, so it is not the templates' folder.")
     index = json.loads((folder / "index.json").read_bytes())
@@ -68,7 +68,7 @@ def _changes_a_model(node: Node) -> bool:
 
 
 def verdict(nodes: list[Node]) -> tuple[str, bool]:
-    """The family that serves a template or the reason why none does, and whether it is served."""
+    """Returns a template's family and True, or what keeps the loader from it and False."""
     files = [str(node["widgets_values"][0]) for node in nodes if node["type"] in LOADERS]
     families = sorted({_family(file) for file in files if not HELPERS.search(file)})
     planned = {family.name for family in FAMILIES if family.shard_plan}

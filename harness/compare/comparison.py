@@ -79,7 +79,7 @@ class Comparison:
         return ["Output", "PSNR", "SSIM"], [[pair.label, *pair.figures()] for pair in self.pairs]
 
     def notes(self) -> Iterator[str]:
-        """What the caches said, and what else differs that would explain a difference."""
+        """Yields the caches' messages, and any settings in which the two results differ."""
         for result in (self.base, self.new):
             if result.note:
                 yield f"{result.name} holds no times. {result.note}"
@@ -93,7 +93,7 @@ class Comparison:
                     yield f"The runs differ in {key}: {before[key]} and {after[key]}."
 
     def failures(self, gates: Gates) -> Iterator[str]:
-        """A gate that has nothing to measure fails."""
+        """Yields a message for each gate that fails. A gate with nothing to measure fails too."""
         if gates.min_speedup is not None:
             speedup = self.speedup("denoising") or self.speedup("steps")
             if speedup is None:
@@ -118,7 +118,7 @@ class Comparison:
 
 
 def _pairs(node: str, label: str, base: Path | None, new: Path | None) -> Iterator[Pair]:
-    """Two files' pictures, and their sound."""
+    """Compares two files, and yields one pair for their pictures and one for any sound."""
     pair = Pair(node, label, base, new)
     if base is None or new is None:
         yield replace(pair, problem=f"only in {'base' if base else 'new'}")

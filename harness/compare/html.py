@@ -38,7 +38,7 @@ def _media(path: Path | None, page: Path) -> dict[str, str] | None:
 
 
 def _is_sound_track(pair: Pair) -> bool:
-    """It plays with its video."""
+    """Says whether this sound belongs to a video, and so needs no player of its own."""
     return pair.is_sound and pair.base is not None and pair.base.suffix.lower() in VIDEO_TYPES
 
 

@@ -62,7 +62,7 @@ def wan(width: int = 128, depth: int = 10, **changes: Any) -> Any:
 
 
 def ltx2(width: int = 256, depth: int = 8) -> Any:
-    """Its audio is half as wide as its video, as in the real model."""
+    """Builds an LTX-2 whose audio is half as wide as its video, as in the real model."""
     from comfy.ldm.lightricks.av_model import LTXAVModel
 
     heads = width // HEAD_WIDTH

@@ -29,7 +29,7 @@ def _velocity(
 
 @torch.no_grad()
 def _examples(teacher: torch.nn.Module, sigmas: torch.Tensor) -> list[torch.Tensor]:
-    """Latents, sigmas, prompts, and the velocities that lead to the next coarse step."""
+    """Returns latents, sigmas, prompts, and the velocities that lead to the next coarse step."""
     rows = []
     for _ in range(BATCHES_OF_PATHS):
         prompts = (" ".join(map(random.choice, words.KINDS[:3])) for _ in range(BATCH))
@@ -72,7 +72,7 @@ def _distil() -> torch.nn.Module:
 
 
 def distilled_flux() -> Path:
-    """Its file in the user's cache folder. The first call takes some ten minutes."""
+    """Returns the distilled model's cached file. The first call takes ten minutes to make it."""
     import comfy.model_management
 
     path = cache_folder() / f"demo_flux_{STEPS}_steps.safetensors"

@@ -14,7 +14,7 @@ KINDS = ("flow", "eps")
 
 
 def pretrained_folder() -> Path:
-    """In Hugging Face's cache. Only the first call needs a network."""
+    """Returns the weights' folder in Hugging Face's cache. Only the first call needs a network."""
     from huggingface_hub import hf_hub_download
 
     try:

@@ -23,7 +23,7 @@ HEADINGS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 
 
 def outline(shape: str, x: torch.Tensor, y: torch.Tensor, radius: float) -> torch.Tensor:
-    """Signed distance to the shape's edge, negative inside."""
+    """Returns the signed distance to the shape's edge, which is negative inside."""
     if shape == "ball":
         return torch.hypot(x, y) - radius
     if shape == "box":
@@ -34,7 +34,7 @@ def outline(shape: str, x: torch.Tensor, y: torch.Tensor, radius: float) -> torc
 
 
 def draw(size: int, frames: int) -> tuple[str, torch.Tensor]:
-    """A random prompt and its (frames, size, size, 3) picture."""
+    """Returns a random prompt and its (frames, size, size, 3) picture."""
     colour, shape, ground, motion = (random.choice(kind) for kind in KINDS)
     radius = 0.5 + 0.06 * torch.rand(()).item()
     centre = (torch.rand(2) - 0.5) * (0.4 if frames == 1 else 0.15)

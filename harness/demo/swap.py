@@ -22,7 +22,7 @@ SIZES = {
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
     "cifar10": {"width": 32, "height": 32, "batch_size": 6},
 }
-# By a word in the file's name.
+# The demo model that stands in for a file, by a word in the file's name.
 STANDS_IN = {"flux": "flux", "qwen": "flux", "z_image": "flux", "wan": "wan"}
 # They would replace the real weights' noise schedule with one that it was not trained on.
 SHIFT_NODES = ("ModelSamplingFlux", "ModelSamplingSD3", "ModelSamplingAuraFlow")
@@ -30,13 +30,13 @@ SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo", "WanImageToVide
 
 
 def with_pretrained_weights(options: ServerOptions) -> ServerOptions:
-    """Downloads them the first time."""
+    """Adds the real weights' folder to a server's options, and downloads them the first time."""
     folders = (*options.model_folders, ("demo_pretrained", pretrained_folder()))
     return replace(options, model_folders=folders)
 
 
 def on_demo_models(prompt: Prompt, pretrained: str | None = None) -> Prompt:
-    """`pretrained` runs the real weights instead, as a "flow" or an "eps" model."""
+    """Swaps in the demo models or, with `pretrained` as "flow" or "eps", the real weights."""
     family = _family(prompt)
     if pretrained:
         if family != "flux":

@@ -15,14 +15,14 @@ BYPASS = 4  # a node's mode
 
 
 def graphs_of(workflow: Json) -> Iterator[Json]:
-    """The workflow, and the definition of each of its subgraphs."""
+    """Yields the workflow, and the definition of each of its subgraphs."""
     yield workflow
     for subgraph in (workflow.get("definitions") or {}).get("subgraphs") or ():
         yield from graphs_of(subgraph)
 
 
 def converted(workflow: Json, object_info: Json, draw_wildcards: bool = True) -> Prompt:
-    """Without `draw_wildcards`, a text such as "{red|blue}" is left as it is."""
+    """Converts UI format to a prompt. `draw_wildcards` resolves a text such as "{red|blue}"."""
     from comfy_cli.workflow_to_api import process_dynamic_prompt
 
     workflow = copy.deepcopy(workflow)
@@ -52,7 +52,7 @@ def converted(workflow: Json, object_info: Json, draw_wildcards: bool = True) ->
 
 
 def _specs(declared: Json | None) -> dict[str, tuple[Any, Json]]:
-    """Each input's type and options."""
+    """Returns each declared input's type and options, by name."""
     groups = ((declared or {}).get(group) or {} for group in ("required", "optional"))
     return {
         name: (spec[0], spec[1] if len(spec) > 1 and isinstance(spec[1], dict) else {})
@@ -74,13 +74,13 @@ def _plain_schemas(object_info: Json, kinds: set[str]) -> Json:
 
 
 def link_ends(link: Json | list[Any]) -> tuple[Any, ...]:
-    """Its id, origin, origin slot, target and target slot."""
+    """Returns a link's id, origin, origin slot, target and target slot, from either format."""
     fields = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
     return tuple(link[field] for field in fields) if isinstance(link, dict) else tuple(link[:5])
 
 
 def _prepare(graph: Json) -> None:
-    """A bypassed node passes on only what it takes in the same type; comfy-cli passes anything."""
+    """Cuts a bypassed node's links of types that it does not take, which comfy-cli would keep."""
     cut: set[int] = set()
     for node in graph["nodes"]:
         if node.get("type") == "Reroute (rgthree)":
@@ -100,7 +100,7 @@ def _types(socket: Json) -> set[str]:
 
 
 def _nodes_by_key(graph: Json, subgraphs: Json, prefix: str = "") -> Iterator[tuple[str, Json]]:
-    """Under their ids in a prompt. A subgraph's instance comes after the nodes inside it."""
+    """Yields each node with its id in a prompt. A subgraph's instance follows the nodes in it."""
     for node in graph["nodes"]:
         if node.get("type") in subgraphs:
             yield from _nodes_by_key(subgraphs[node["type"]], subgraphs, f"{prefix}{node['id']}:")
@@ -108,7 +108,7 @@ def _nodes_by_key(graph: Json, subgraphs: Json, prefix: str = "") -> Iterator[tu
 
 
 def _apply_primitives(prompt: Prompt, nodes: dict[str, Json]) -> None:
-    """A primitive node's value outranks the copy in the widget that it feeds."""
+    """Writes each primitive node's value over the copy in the widget that it feeds."""
     values = {
         (key.rpartition(":")[0], link): node["widgets_values"][0]
         for key, node in nodes.items()
@@ -125,7 +125,7 @@ def _apply_primitives(prompt: Prompt, nodes: dict[str, Json]) -> None:
 def _spread_promoted_values(
     prompt: Prompt, nodes: dict[str, Json], subgraphs: Json
 ) -> set[tuple[str, str]]:
-    """A subgraph's own widget feeds its text as typed, and to plain sockets too."""
+    """Copies each subgraph widget's value to all the inputs that it feeds, and returns those."""
 
     def targets(key: str, name: str) -> Iterator[tuple[str, Json]]:
         subgraph = subgraphs[nodes[key]["type"]]
@@ -155,7 +155,7 @@ def _spread_promoted_values(
 def _fill_nested_defaults(
     inputs: Json, specs: dict[str, tuple[Any, Json]], prefix: str = ""
 ) -> None:
-    """For the inputs that a combo's option has gained since the workflow was saved."""
+    """Fills in defaults for inputs that a combo's option gained since the workflow was saved."""
     for name, (kind, options) in specs.items():
         choices = options.get("options", []) if kind == "COMFY_DYNAMICCOMBO_V3" else []
         default = options.get("default", choices[0]["key"] if choices else None)
@@ -167,7 +167,7 @@ def _fill_nested_defaults(
 
 
 def _fill_custom_combo(inputs: Json, node: Json) -> None:
-    """The page adds these widgets, so the node's schema does not list them."""
+    """Fills in a CustomCombo's widgets, which the page adds and the node's schema does not list."""
     options = list(node.get("widgets_values") or ())[2:]
     inputs.update({f"option{number}": option for number, option in enumerate(options, 1)})
     if inputs.get("choice") in options:

@@ -12,7 +12,7 @@ PASSES_ON = re.compile(r"value|int|number|on_true|on_false|values\.\w+|any_\d+")
 
 
 def sources(prompt: Prompt, names: tuple[str, ...], kind: type) -> set[tuple[str, str]]:
-    """The node and input at which each value of these names is typed in, following links."""
+    """Finds the node and input at which each value of these names is typed in, following links."""
     pending = [(key, name) for key in prompt for name in names]
     seen: set[tuple[str, str]] = set()
     while pending:

@@ -16,7 +16,7 @@ PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 def embedded_texts(path: Path) -> dict[str, str] | None:
-    """The file's `prompt` and `workflow`, where it has them. None if it is no media file."""
+    """Returns whichever of `prompt` and `workflow` a file has, or None if it is no media file."""
     with path.open("rb") as file:
         is_png = file.read(8) == PNG_SIGNATURE
     try:

@@ -21,7 +21,7 @@ class SizesDiffer(Exception):
 
 
 def frames_of(path: Path) -> Iterator[np.ndarray]:
-    """Each is (height, width, 3) bytes."""
+    """Yields the frames of a picture or video, each as (height, width, 3) bytes."""
     if path.suffix.lower() in VIDEO_SUFFIXES:
         with av.open(str(path)) as video:
             yield from (frame.to_ndarray(format="rgb24") for frame in video.decode(video=0))
@@ -38,7 +38,7 @@ def has_sound(path: Path) -> bool:
 
 
 def _sound_of(path: Path) -> Iterator[np.ndarray]:
-    """In pieces of one length, each (channels, samples)."""
+    """Yields a file's sound in pieces of one length, each (channels, samples)."""
     resampler = av.AudioResampler("dblp", frame_size=4096)
     with av.open(str(path)) as media:
         for frame in media.decode(audio=0):
@@ -47,7 +47,7 @@ def _sound_of(path: Path) -> Iterator[np.ndarray]:
 
 
 def result_frames(result: dict[str, Any], folder: Path) -> np.ndarray:
-    """Every picture of a run whose pictures have one size."""
+    """Stacks all the pictures that a run saved, which must have one size."""
     files = (folder / output["file"] for output in result["outputs"])
     return np.stack(
         [frame for f in files if f.suffix in PICTURE_SUFFIXES for frame in frames_of(f)]
@@ -68,12 +68,12 @@ def _decibels(peak: float, mean_square: float) -> float:
 
 
 def psnr(reference: np.ndarray, other: np.ndarray) -> float:
-    """In dB; infinite for equal pictures."""
+    """Returns the PSNR of two stacks of frames in dB, which is infinite if they are equal."""
     return _decibels(255, np.mean([mean_squared_error(*pair) for pair in _alike(reference, other)]))
 
 
 def picture_fidelity(reference: Path, other: Path) -> tuple[float, float]:
-    """PSNR, and the mean SSIM over frames."""
+    """Returns two files' PSNR, and their mean SSIM over the frames."""
     figures = [
         (mean_squared_error(*pair), structural_similarity(*pair, channel_axis=-1))
         for pair in _alike(frames_of(reference), frames_of(other))
@@ -83,7 +83,7 @@ def picture_fidelity(reference: Path, other: Path) -> tuple[float, float]:
 
 
 def sound_fidelity(reference: Path, other: Path) -> float:
-    """The waveform's PSNR, against the reference's own peak, so that quiet sound is not let off."""
+    """Returns the waveform's PSNR against the reference's own peak, whatever its volume."""
     peak = squares = count = 0.0
     for one, another in _alike(_sound_of(reference), _sound_of(other)):
         peak = max(peak, float(np.abs(one).max()))

@@ -14,7 +14,7 @@ MARGIN = 0.05  # of the measured range, on each side
 
 
 def fit(runs: list[dict[str, Any]]) -> dict[str, Any]:
-    """A calibration file's content, from runs of one model."""
+    """Fits the polynomial to runs of one model, and returns a calibration file's content."""
     calls = (call for run in runs for step in run["steps"] for call in step["calls"])
     points = np.array([call["calibration_point"] for call in calls if call["calibration_point"]])
     distinct = len({round(x, 6) for x, _ in points})

@@ -8,7 +8,7 @@ from .variants import AUTO, METHODS, MULTISTEP, PROFILE
 
 
 def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The (speed, fidelity) points that no other beats at both, slowest first."""
+    """Returns the (speed, fidelity) points that no other beats at both, slowest first."""
     kept: list[tuple[float, float]] = []
     for point in sorted(points, reverse=True):
         if not kept or point[1] > kept[-1][1]:
@@ -17,7 +17,7 @@ def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def psnr_at(scores: list[Score], method: str, work_ratio: float) -> float | None:
-    """Interpolated along the method's best settings; None where it cannot save that much."""
+    """Interpolates a method's best PSNR at a saving of work, or gives None if it saves less."""
     points = frontier(
         [(s.work_ratio, s.psnr) for s in scores if s.variant.method == method and s.work_ratio > 1]
     )
@@ -28,7 +28,7 @@ def psnr_at(scores: list[Score], method: str, work_ratio: float) -> float | None
 
 
 def margins_table(scores: list[Score]) -> str:
-    """Auto Cache against its best rival with the same sampler, at the same work.
+    """Tabulates Auto Cache against its best rival with the same sampler, at the same work.
 
     For a profile, the default policy is one of the rivals.
     """
@@ -67,7 +67,7 @@ def scores_table(scores: list[Score]) -> str:
 
 
 def fastest(scores: list[Score], min_psnr: float, min_ssim: float, noise: float) -> Score | None:
-    """Of those whose times are within `noise` of the best, the one that does the least work."""
+    """Picks a faithful setting: of those within `noise` of the fastest, the one with least work."""
     good = [s for s in _saving(scores) if s.psnr >= min_psnr and s.ssim >= min_ssim]
     good = [score for score in good if score.speedup > 1 - noise]
     least = max((score.speedup for score in good), default=0) * (1 - noise)

@@ -13,7 +13,7 @@ QUEUES, FIRST_SEED_OFFSET = 4, 1000
 
 
 def profile_name(prompt: Prompt) -> str:
-    """One for each workflow, so that a sweep resumes and adds to no profile of the user's."""
+    """Names a profile after the workflow's hash, so that a sweep resumes and spares the user's."""
     return "tune-" + hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:8]
 
 

@@ -46,7 +46,7 @@ def plot(scores: list[Score], title: str) -> Figure:
 
 
 def contact_sheet(uncached: Path, scores: list[Score]) -> Image.Image:
-    """The first seed's first picture, or the middle frame of its video, slowest first."""
+    """Tiles each variant's first picture, or its video's middle frame, slowest variant first."""
     tiles = [(uncached, "Uncached")] + [
         (s.picture, f"{s.speedup:.2f}x, {s.psnr:.1f} dB: {s.variant}")
         for s in sorted(scores, key=lambda s: s.speedup)

@@ -29,7 +29,7 @@ LEAST_TIMING_NOISE = 0.1
 
 @dataclass(frozen=True)
 class Score:
-    """Over all seeds."""
+    """One variant's speed and fidelity, over all seeds."""
 
     variant: Variant
     speedup: float  # of the samplers' wall clock
@@ -66,7 +66,7 @@ class Sweep:
         return max(LEAST_TIMING_NOISE, 1 - min(times) / max(times))
 
     def learn_profile(self) -> Path | None:
-        """Returns a copy of its file, or leaves the method out."""
+        """Learns a profile and returns a copy of its file, or notes why not and gives None."""
         say("Learning a profile, on other seeds")
         try:
             for prompt in learning_prompts(self.plain, self.profile, self._servers.object_info):
@@ -118,7 +118,7 @@ class Sweep:
         return read_result(folder)
 
     def _score(self, variant: Variant, prompt: Prompt) -> Score:
-        """A variant that does on the first seed what another did is not run on the others."""
+        """Scores a variant. If it matches an earlier one on the first seed, it gets that score."""
         (first,) = self._trials(prompt, range(1))
         pairs = _pairs(variant, self.baselines[0], first)
         messages = tuple(run["cache"]["message"] for run in first.runs if run["cache"])
@@ -150,7 +150,7 @@ def _pairs(variant: Variant, base: Result, new: Result) -> list[Pair]:
 
 
 def _worst_output(pairs: list[Pair]) -> tuple[float, float]:
-    """PSNR and SSIM: the lowest of the output nodes' means, over the files that changed."""
+    """Returns the lowest PSNR and SSIM of the output nodes, each a mean over its changed files."""
     outputs: dict[tuple[str, bool], list[Pair]] = defaultdict(list)
     for pair in pairs:
         if pair.psnr != math.inf:
@@ -174,7 +174,7 @@ def _total(results: list[Result], measure: Callable[[dict[str, Any]], float]) ->
 
 
 def first_picture(result: Result) -> Path | None:
-    """One that a sampler made, where there is one, rather than a preview of an input."""
+    """Returns a result's first picture or video, preferring a sampler's to an input's preview."""
     samplers = {run["sampler_node"] for run in result.runs}
     nodes = sorted(result.media, key=lambda node: not samplers & feeding(result.prompt, [node]))
     files = (path for node in nodes for path in result.media[node])

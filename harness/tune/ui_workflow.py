@@ -70,7 +70,7 @@ def _set_values(
 
 
 def _find(workflow: Json, key: str) -> tuple[Json, Json]:
-    """The graph and the node that a prompt's id, such as "12:3", names."""
+    """Returns the graph and the node that an id in a prompt, such as "12:3", names."""
     subgraphs = {graph.get("id"): graph for graph in graphs_of(workflow)}
     graph = workflow
     *instances, last = key.split(":")
@@ -112,7 +112,7 @@ def _insert_before(workflow: Json, graph: Json, sampler: Json, new: Json) -> Non
 
 
 def _new_ids(workflow: Json) -> tuple[int, int]:
-    """For a node and a link. The front end counts them over all graphs together."""
+    """Allots a new node id and link id. The front end counts them over all graphs together."""
     graphs = list(graphs_of(workflow))
     nodes = [node["id"] for node in _nodes(workflow) if isinstance(node["id"], int)]
     links = [link_ends(link)[0] for graph in graphs for link in graph["links"] if link]
@@ -124,7 +124,7 @@ def _new_ids(workflow: Json) -> tuple[int, int]:
 
 
 def structure_of(prompt: Prompt) -> list[int]:
-    """Equal for two prompts that differ only in their nodes' ids and titles."""
+    """Returns hashes that are equal for prompts that differ only in their nodes' ids and titles."""
     hashes: dict[str, int] = {}
 
     def of(key: str) -> int:

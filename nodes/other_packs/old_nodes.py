@@ -42,7 +42,7 @@ def _cache_dit(**settings: Any) -> Inputs:
 
 
 def _from_teacache(old: Inputs) -> Inputs:
-    """Before May 2025 its third widget was a limit of 1 to 3 skips, and is read by position."""
+    """Before May 2025, TeaCache's third widget was a limit of 1 to 3 skips, and not the start."""
     start, limit = old.get("start_percent", 0.0), old.get("max_skip_steps", -1)
     if start in (1, 2, 3):
         start, limit = 0.0, int(start)
@@ -50,7 +50,7 @@ def _from_teacache(old: Inputs) -> Inputs:
 
 
 def _from_first_teacache(old: Inputs) -> Inputs:
-    """Only some of its layouts begin with a switch."""
+    """Only some versions of the first TeaCache nodes have a switch as their first widget."""
     switch, kind, threshold = map(old.get, ("enable_teacache", "model_type", "rel_l1_thresh"))
     if isinstance(switch, str):
         switch, kind, threshold = True, switch, kind
@@ -58,7 +58,7 @@ def _from_first_teacache(old: Inputs) -> Inputs:
 
 
 def _from_magcache(old: Inputs) -> Inputs:
-    """Its threshold is on another scale, so only "off" carries over."""
+    """MagCache's threshold is on another scale than ours, so only "off" carries over."""
     return _teacache(rel_l1_thresh=0.0 if old.get("magcache_thresh") == 0 else 0.25)
 
 
@@ -76,7 +76,7 @@ def _from_kjnodes(old: Inputs) -> Inputs:
 
 
 def _from_cachedit(old: Inputs) -> Inputs:
-    """It skips at a fixed interval, and takes 0 for its preset's warm-up."""
+    """ComfyUI-CacheDiT skips at a fixed interval, and reads a warm-up of 0 as its preset's."""
     rdt = 0.0 if old.get("enable") is False else 0.24
     return _cache_dit(rdt=rdt, warmup=old.get("warmup_steps") or 4, max_continuous_cached_steps=3)
 

@@ -27,7 +27,7 @@ async def register_replacements() -> None:
 
 
 async def _describe_replacement(request: "Request") -> "Response":
-    """For web/old_workflows.js: the page's Replace Node can only copy values as they are."""
+    """Translates a node for web/old_workflows.js, since Replace Node can only copy values."""
     from aiohttp import web  # ComfyUI as a library has no server
 
     node = await request.json()

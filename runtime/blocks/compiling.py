@@ -22,14 +22,14 @@ Compile = Callable[[Forward], Forward]
 
 
 def compiler_of(compiled: Network, model_options: Options) -> Compile | None:
-    """Compiles as `compiled` was compiled. None where that was nothing but CUDA graphs."""
+    """Returns a compiler with the settings of `compiled`, or None if it used only CUDA graphs."""
     if SETTINGS not in model_options:  # by another pack
         return compiled.dynamo_ctx
     return block_compiler(model_options[SETTINGS])
 
 
 def block_compiler(settings: Options) -> Compile | None:
-    """From what TorchCompileModel left in the model's options. Workers can take the result."""
+    """Makes a picklable compiler from TorchCompileModel's settings, or None for CUDA graphs."""
     if settings["backend"] == "cudagraphs":
         return None
     # One graph serves every block, so it needs its guards on what differs between them.
@@ -46,6 +46,6 @@ def with_compiled_blocks(family: Family, compile_one: Compile) -> torch.nn.Modul
 
 
 def with_higher_graph_limit(forward: Forward, family: Family) -> Forward:
-    """Offloaded blocks with a LoRA need a graph each, and dynamo stops at a few."""
+    """Raises dynamo's limit on graphs, because offloaded blocks with a LoRA need one each."""
     limit = max(torch._dynamo.config.cache_size_limit, 2 * len(family.blocks))
     return torch._dynamo.config.patch(cache_size_limit=limit)(forward)

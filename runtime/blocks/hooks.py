@@ -27,26 +27,26 @@ class Shard(Protocol):
     """A worker's share of a call's tokens."""
 
     def share_out(self, args: BlockArgs) -> BlockArgs:
-        """The first block's arguments, with only this worker's tokens."""
+        """Returns the first block's arguments with only this worker's tokens."""
 
     def expect(self, key: BlockKey | None) -> None:
-        """As a block starts: the next, if that is sure to run."""
+        """Hears, as a block starts, which block is sure to run next, to fetch its weights."""
 
     def for_signal(self, args: BlockArgs) -> BlockArgs:
-        """What `share_out` gave, with the rest that TeaCache reads cut to match."""
+        """Cuts the other arguments that TeaCache reads to this worker's tokens."""
 
     def collect(self, results: BlockArgs) -> BlockArgs:
-        """The last block's results, with all tokens if what follows needs them."""
+        """Gathers all tokens into the last block's results, if what follows needs them."""
 
     def reduce(self, sums: torch.Tensor) -> torch.Tensor:
-        """The sum over all workers that share the call."""
+        """Returns the sum over all workers that share the call."""
 
 
 class BlockHooks:
-    _cache: SpanCache  # from the first block on
+    _cache: SpanCache  # set when the first block runs
 
     def __init__(self, family: Family, span: Span | Reason, step: int, shard: Shard | None) -> None:
-        """`span` may be the reason why there is none."""
+        """`span` holds the blocks that a cache may skip, or the reason why there are none."""
         self._keys = {key: index for index, key in enumerate(family.blocks)}
         self._replaced: Container[BlockKey] = ()  # by other nodes, which may leave them out
         self._hooks_called = 0
@@ -60,14 +60,14 @@ class BlockHooks:
         self._held: Tokens | None = None  # the span's input, or its output when skipping
 
     def added_to(self, options: Options) -> Options:
-        """For a loop with hooks. Ours go around whatever holds each block's one slot."""
+        """Returns the options with our block hooks, each wrapped around any that is there."""
         replacements = options.get("patches_replace", {})
         self._replaced = others = replacements.get("dit", {})
         ours = {key: partial(self._hook, key, others.get(key)) for key in self._keys}
         return {**options, "patches_replace": {**replacements, "dit": others | ours}}
 
     def run_block(self, key: BlockKey, block: Module, /, *args: object, **kwargs: object) -> object:
-        """For a loop without hooks, through `Family.with_forwards`."""
+        """Runs a block through our hook, in a model whose block loop has no hooks of its own."""
         assert self._family.parameters is not None
         names, given = self._family.parameters[key[0]], named_arguments(block, args, kwargs)
         streams = [role for role in names if role in ("img", "txt")]
@@ -171,13 +171,13 @@ class BlockHooks:
 
 
 def _kept(tensor: torch.Tensor, cache_device: str) -> torch.Tensor:
-    """A copy, because blocks write to their inputs."""
+    """Copies a tensor to the cache's device, because blocks write to their inputs."""
     device = storage_device(cache_device, tensor)
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def _change_since(kept: torch.Tensor | None, now: torch.Tensor | None) -> torch.Tensor:
-    """`now - kept`, written over `kept`."""
+    """Returns `now - kept`, written over `kept` to save memory."""
     if kept is None or now is None or kept.shape != now.shape:
         raise RuntimeError(INTERFERENCE)
     kept = kept.to(now.device, now.dtype)
@@ -186,5 +186,5 @@ def _change_since(kept: torch.Tensor | None, now: torch.Tensor | None) -> torch.
 
 def _plus(tensor: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
     total = residual.to(tensor.device) + tensor
-    # As FLUX's blocks do after their own additions.
+    # Overflows in fp16 are clamped, as FLUX's blocks do after their own additions.
     return total.nan_to_num_() if total.dtype == torch.float16 else total

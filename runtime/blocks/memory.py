@@ -15,8 +15,8 @@ from comfy.samplers import CFGGuider
 from ..models.family import Family
 from .remote import remote_of
 
-# Of the memory that sampling leaves. Up to here, streaming the weights that the cache displaces
-# copies less than moving the cache to the CPU and back on every step would.
+# A cache may take this share of the memory that sampling leaves. Up to here, streaming the
+# weights that it displaces copies less than moving it to the CPU and back on every step would.
 LARGEST_SHARE = 0.5
 
 LatentShapes = Sequence[Sequence[int]]  # several where audio is packed with video
@@ -32,7 +32,7 @@ class MemoryPlan:
 def plan_memory(
     tensors: int, cache_device: str, family: Family, guider: CFGGuider, shapes: LatentShapes
 ) -> MemoryPlan:
-    """For a cache that holds this many tensors of the hidden state's size for each stream."""
+    """Plans for a cache that holds `tensors` tensors of the hidden state's size for each stream."""
     patcher, model = guider.model_patcher, guider.model_patcher.model
     dtype = cast(torch.dtype, patcher.get_model_object("manual_cast_dtype") or model.get_dtype())
     remote = remote_of(model)
@@ -58,7 +58,7 @@ def reserve(
     *args: object,
     **kwargs: object,
 ) -> object:
-    """A PREPARE_SAMPLING wrapper. ComfyUI plans by the latent's shape, so the batch grows."""
+    """Makes ComfyUI leave `amount` more bytes free, by enlarging the batch that it plans for."""
     batch, *rest = noise_shape
     none, one = (patcher.model.memory_required([size, *rest]) for size in (0, 1))
     grown = [batch + amount / (one - none), *rest] if one > none else noise_shape
@@ -75,7 +75,7 @@ def free_sampling_memory() -> None:
 
 
 def _tokens(family: Family, guider: CFGGuider, shapes: LatentShapes) -> int:
-    """Of one sample, summed over the conditionings that run."""
+    """Counts one sample's tokens, summed over the conditionings that run."""
     is_unguided = getattr(guider, "cfg", None) == 1 and not hasattr(guider, "cfg1")
     return sum(
         family.token_count(shapes, cond)

@@ -33,13 +33,13 @@ class ModelCall:
 
 
 class BlockRunner(Protocol):
-    """One run's way to the blocks of one model."""
+    """Runs one sampling run's model calls, in this process or in workers."""
 
     def run(self, call: ModelCall) -> tuple[torch.Tensor, CallOutcome]: ...
 
 
 class LocalBlockRunner:
-    """For a model whose weights are in this process."""
+    """Runs the calls of a model whose weights are in this process."""
 
     def __init__(self, model: BaseModel, spans: SpanSource | None, model_options: Options) -> None:
         self.family = family = find_family(model)
@@ -94,7 +94,7 @@ class LocalBlockRunner:
 
 
 def _no_prefetch(executor: WrapperExecutor, *args: object, **kwargs: object) -> object:
-    """Under dynamic VRAM, a block loop may load each block's weights before the block's hook."""
+    """Turns off dynamic VRAM's prefetching, which would load the weights of skipped blocks."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, dict) and value.get(PREFETCH):
             value[PREFETCH] = False  # in this call's own copy of the options

@@ -19,7 +19,7 @@ class Span:
     last: int
     cache_for: Callable[[Hashable], SpanCache]  # from the shapes of the first block's tokens
     cache_device: str
-    # What the cache decides on. Without it: what the blocks before the span added.
+    # The cache decides on this signal or, without one, on what the blocks before the span added.
     signal: Callable[[BlockArgs], torch.Tensor] | None = None
 
 
@@ -68,7 +68,7 @@ class SpanSource(ABC):
     def new_span(self, position: CallPosition, family: Family) -> Span: ...
 
     def span(self, position: CallPosition | None, family: Family | None) -> Span | Reason:
-        """This call's span, or why it has none."""
+        """Returns the span that this call may skip, or the reason why it has none."""
         if family is None:
             return Reason.UNSUPPORTED_MODEL
         if position is None:
@@ -83,7 +83,7 @@ class SpanSource(ABC):
     def cache_finder(
         self, stream: int, new_cache: Callable[[], SpanCache]
     ) -> Callable[[Hashable], SpanCache]:
-        """For `Span.cache_for`. The cache is new when the tokens change, as under FluxKVCache."""
+        """Makes a `Span.cache_for`, which starts a new cache whenever the tokens' shapes change."""
 
         def cache_for(shapes: Hashable) -> SpanCache:
             if stream not in self._caches or self._caches[stream][0] != shapes:

@@ -1,4 +1,4 @@
-"""Why a block cache skipped nothing, and what to change."""
+"""Explains why a block cache skipped nothing, and which setting to change."""
 
 from collections import Counter
 from dataclasses import dataclass

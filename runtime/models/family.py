@@ -36,7 +36,7 @@ class ModelInputs:
 
 
 class Family:
-    """A view of a network's blocks. As it stands, they change one stream of tokens."""
+    """A view of a network's blocks. This base class serves blocks with one stream of tokens."""
 
     name: str
     # Exact classes under comfy.ldm, as text, so that a ComfyUI without one of them still loads.
@@ -49,7 +49,7 @@ class Family:
     heads_at = "network.num_heads"  # the attribute, seen from this class, that counts the heads
     text_is_output = False  # whether anything reads the second stream after the last block
     default_signal = Signal.BLOCK_INPUT
-    cost_of_hooks: str | None = None  # where block hooks alone slow the model: what to tell
+    cost_of_hooks: str | None = None  # a note for the user, if block hooks alone slow the model
     # The conditioning's latents that the model appends to its tokens.
     latents_as_tokens: tuple[str, ...] = ("reference_latents",)
     shard_plan: ShardPlan | None = None  # without one, the Sequence-Parallel Loader refuses it
@@ -67,7 +67,7 @@ class Family:
 
     @cached_property
     def blocks(self) -> dict[BlockKey, Module]:
-        """By `patches_replace` key, in the order in which they run."""
+        """The blocks by their key in `patches_replace`, in the order in which they run."""
         return {
             (kind, index): block
             for kind, attribute in self.stacks.items()
@@ -84,7 +84,7 @@ class Family:
 
     @property
     def width(self) -> int:
-        """Of the hidden state: the input size that most of a block's weights have."""
+        """The hidden state's width, taken as the input size that most of a block's weights have."""
         weights: Counter[int] = Counter()
         for layer in self.first_block.modules():
             if hasattr(layer, "in_features"):
@@ -102,14 +102,14 @@ class Family:
         return patch**2 if isinstance(patch, int) else math.prod(patch)
 
     def token_count(self, latent_shapes: Sequence[Sequence[int]], cond: Options) -> int:
-        """An estimate for one sample under one conditioning."""
+        """Estimates the number of tokens of one sample under one conditioning."""
         extras = tree_leaves([cond.get(name) for name in self.latents_as_tokens])
         shapes = [*latent_shapes, *(extra.shape for extra in extras if torch.is_tensor(extra))]
         text = 0 if cond.get("cross_attn") is None else cond["cross_attn"].shape[1]
         return sum(math.prod(shape[2:]) for shape in shapes) // self.patch_area + text
 
     def with_blocks(self, blocks: dict[BlockKey, Module]) -> Module:
-        """A twin of the network that runs `blocks` in the place of its own."""
+        """Returns a twin of the network that runs `blocks` in the place of its own."""
         stacks = {
             attribute: twin(
                 getattr(self.network, attribute),
@@ -120,7 +120,7 @@ class Family:
         return twin(self.network, stacks)
 
     def with_forwards(self, forward: Callable[..., object]) -> Module:
-        """A twin whose loop calls `forward(key, block, *args, **kwargs)` for each block."""
+        """Returns a twin whose loop calls `forward(key, block, *args, **kwargs)` for each block."""
         stand_ins = {
             key: twin(
                 uncompiled(block),
@@ -134,27 +134,27 @@ class Family:
         return self.with_blocks(stand_ins)
 
     def unhooked_blocks(self, keywords: Options) -> int:
-        """How many further blocks a call runs that no hook can skip."""
+        """Counts the further blocks that a call runs and that no hook can skip."""
         return 0
 
     def read(self, key: BlockKey, state: BlockArgs) -> Tokens:
-        """The hidden state in a block's arguments or results."""
+        """Returns the hidden state that a block's arguments or results hold."""
         return Tokens(state["img"])
 
     def write(self, key: BlockKey, args: BlockArgs, tokens: Tokens) -> BlockArgs:
-        """A block's results that hold `tokens`; a missing text is taken from `args`."""
+        """Packs `tokens` as a block's results. A missing text is taken from `args`."""
         return {"img": tokens.image}
 
     def signal(self, kind: Signal, args: BlockArgs, timestep: torch.Tensor) -> torch.Tensor:
-        """TeaCache's signal, from the first block's arguments, as a tensor of its own."""
+        """Computes TeaCache's signal from the first block's arguments, as a new tensor."""
         return self.read(next(iter(self.blocks)), args).image.clone()
 
     def published_polynomial(self, inputs: ModelInputs) -> str | None:
-        """The name of the polynomial that was fitted on this very model, if there is one."""
+        """Names the TeaCache polynomial that was fitted on this very model, if there is one."""
         return None
 
     def corrected_polynomial(self, name: str, inputs: ModelInputs) -> str:
-        """`name`, unless it is known to ruin this job."""
+        """Returns the polynomial `name`, or a better one where it is known to ruin this job."""
         return name
 
 
@@ -179,5 +179,5 @@ class ImageAndText(Family):
         return {"img": tokens.image, "txt": text}
 
     def _ordered(self, one: Part, other: Part) -> tuple[Part, Part]:
-        """From (image, text) to the joined order, or back."""
+        """Reorders (image, text) to the order in which single blocks join them, or back."""
         return (other, one) if self.text_first else (one, other)

@@ -20,11 +20,11 @@ TEXT_NAMES = ("txt", "text", "context", "encoder", "cond")
 
 
 class NotCacheable(ValueError):
-    """Says why."""
+    """A block cache cannot work on this model. The message says why."""
 
 
 class Generic(ImageAndText):
-    text_is_output = True  # for all we know
+    text_is_output = True  # an unknown model might read it
 
     def __init__(self, network: Module) -> None:
         super().__init__(network)

@@ -12,7 +12,7 @@ import torch
 
 @dataclass(frozen=True)
 class PerToken:
-    """An entry for each token along `axis`, or one for all. A rank gets its own tokens'."""
+    """An input with an entry for each token along `axis`, or one for all. A rank gets its own."""
 
     axis: int = 1
 
@@ -26,14 +26,14 @@ class PerFrame:
 
 @dataclass(frozen=True)
 class Positions:
-    """A token's index, or a list of them."""
+    """An input that is a token's index, or a list of them."""
 
     of: str | None = None
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """A list of (first token, end, anything else)."""
+    """An input that is a list of ranges, each (first token, end, anything else)."""
 
     of: str | None = None
     after: str | None = None  # a sequence whose length, on this rank, the model has added to them
@@ -41,7 +41,7 @@ class Ranges:
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """Taken from the module, and applied where a rank has all the keys."""
+    """A mask, which is withheld from the module and applied where a rank has all the keys."""
 
     of: str | None = None
     # For a mask that is no tensor: attention from q, k, v, heads, mask and transformer_options.
@@ -64,7 +64,7 @@ class ByFrame:
     """A module that takes tokens as `x`, and pairs each frame with its own audio or face."""
 
     inputs: tuple[str, ...]  # those with entries for each frame, along axis 1
-    entries: int = 1  # for a frame
+    entries: int = 1  # how many entries each frame has
     length: str | None = None  # the parameter that counts the frames' tokens, if others follow
 
 
@@ -88,7 +88,7 @@ class LayerPair:
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """Modules are named by their path in the network, with `*` for any one index."""
+    """Says how to divide a model. Modules are named by path, with `*` for any one index."""
 
     # The first block's hook arguments that hold tokens, in the order in which attention joins
     # them. Each is shared out by itself. "img" is the last, and becomes the output.

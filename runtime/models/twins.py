@@ -1,4 +1,4 @@
-"""Shallow copies of a module with other parts in it, which share its weights and leave it be."""
+"""Makes twins: shallow copies of a module that share its weights but hold other parts."""
 
 import copy
 import inspect
@@ -22,7 +22,7 @@ def twin(module: Module, children: dict[str, Module] | None = None, **attributes
 
 
 def modules_at(module: Module, path: str) -> Iterator[Module]:
-    """`*` stands for any one child. A variant of a model may lack the path."""
+    """Yields the modules at a dotted path, if there are any. `*` stands for any one child."""
     name, _, rest = path.partition(".")
     for child_name, child in module.named_children():
         if name in ("*", child_name):
@@ -30,7 +30,7 @@ def modules_at(module: Module, path: str) -> Iterator[Module]:
 
 
 def linear_layers(module: Module) -> dict[str, Any]:
-    """By path. ComfyUI's quantised ones are no `torch.nn.Linear`."""
+    """Finds the linear layers by path, including quantised ones, which are no `torch.nn.Linear`."""
     return {
         path: layer
         for path, layer in module.named_modules()
@@ -39,7 +39,7 @@ def linear_layers(module: Module) -> dict[str, Any]:
 
 
 def with_twins(module: Module, path: str, forward: Callable[[Module], object]) -> Module:
-    """A twin in which each module at `path` has the forward that `forward` makes for it."""
+    """Returns a twin in which each module at `path` has the forward that `forward` makes for it."""
     if not path:
         return twin(module, forward=forward(module))
     name, _, rest = path.partition(".")

@@ -27,13 +27,13 @@ class Constant:
 
 
 class SentConstants:
-    """What a group of workers holds. It goes by content: ComfyUI rebuilds its tensors each step."""
+    """Tracks the tensors that workers hold, by content, since ComfyUI rebuilds them each step."""
 
     def __init__(self) -> None:
         self._held: dict[Constant, None] = {}  # least recently used first
 
     def swap_out(self, tree: object) -> tuple[Any, dict[Constant, torch.Tensor | None]]:
-        """`tree` with constants for tensors, and those that the workers must add or (None) drop."""
+        """Replaces each tensor by a Constant. Also returns those to add, or with None to drop."""
         changes: dict[Constant, torch.Tensor | None] = {}
         used = set()
 

@@ -1,4 +1,4 @@
-"""Core's own patches as plain data, which workers can take and call. Core makes them closures."""
+"""Turns ComfyUI's own patches, which are closures, into plain data that workers can call."""
 
 import inspect
 from collections.abc import Callable
@@ -18,7 +18,7 @@ BACKEND_SETTER = "set_model_optimized_attention.<locals>.optimized_attention_ove
 
 @dataclass(frozen=True)
 class SkippedBlock:
-    """Skip-layer guidance."""
+    """The block patch of skip-layer guidance, which passes its input through."""
 
     def __call__(self, args: Options, extra: Options) -> Options:
         return args
@@ -26,7 +26,7 @@ class SkippedBlock:
 
 @dataclass(frozen=True)
 class NormalizedAttentionGuidance:
-    """It works token by token, so a rank can apply it to its share."""
+    """ComfyUI's NAG patch. It works token by token, so a rank can apply it to its share."""
 
     settings: tuple[tuple[str, float], ...]
 
@@ -54,7 +54,7 @@ class AttentionBackend:
 
 
 def as_data(patch: object) -> object | None:
-    """None for anything but core's own."""
+    """Returns one of ComfyUI's own patches as picklable data, and None for any other patch."""
     if not inspect.isfunction(patch):
         return None
     file, held = Path(patch.__code__.co_filename), inspect.getclosurevars(patch).nonlocals

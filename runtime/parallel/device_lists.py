@@ -31,7 +31,7 @@ def is_on_ray(devices: tuple[str, ...]) -> bool:
 
 
 def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, ...], str]:
-    """The devices, or none and the reason for loading plainly. `worthwhile` only bears on auto."""
+    """Returns the devices, or none and why. "auto" takes several GPUs only if `worthwhile`."""
     if text.strip().lower() == "auto":
         if gpus < 2:
             return (), "there is only one device."

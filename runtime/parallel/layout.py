@@ -8,7 +8,7 @@ from dataclasses import dataclass
 LAYOUTS = ("auto", "ulysses", "ring", "hybrid")
 REPLICATED, SHARDED, TENSOR_PARALLEL = "replicated", "sharded", "tensor_parallel"
 WEIGHTS = ("auto", REPLICATED, SHARDED, TENSOR_PARALLEL)
-# Of a tensor-parallel rank's work. Every rank repeats the rest: norms, modulation and launches.
+# The share of the work that tensor parallelism divides. Norms, modulation and launches repeat.
 # On CPUs it was 0.3 to 0.6 near the length from which two ranks gain.
 DIVIDED_SHARE = 0.5
 
@@ -31,7 +31,7 @@ class Layout:
 
     @property
     def work_of_a_lane(self) -> float:
-        """What one device would do in a lane's place, as a multiple of a rank's work."""
+        """The work of one device in a lane's place, as a multiple of one rank's work."""
         return self.ulysses * self.ring * (1 + (self.tensor - 1) * DIVIDED_SHARE)
 
     def ranks(self, lane: int) -> range:
@@ -50,7 +50,7 @@ class Layout:
 def choose_layout(
     name: str, ranks: int, heads: int, lanes: int = 1, hosts: Sequence[object] = ()
 ) -> Layout:
-    """`hosts` has each rank's machine, with those of one machine together."""
+    """Resolves a layout's name. `hosts` has each rank's machine, with equal ones together."""
     if ranks % lanes:
         raise ValueError(f"cfg_parallel needs an even number of devices, not {ranks}.")
     size = ranks // lanes

@@ -32,7 +32,7 @@ class ModelDescription:
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """The memory that a rank has, in bytes."""
 
     free_ram: int  # of the rank's machine
     vram_for_weights: int | None  # of its card, when that is empty

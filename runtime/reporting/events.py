@@ -11,7 +11,7 @@ REPORT_NODE = "SlipstreamTimingReport"
 
 
 def prompt_server() -> Any:
-    """None where ComfyUI is used as a library."""
+    """Returns ComfyUI's server, or None where ComfyUI is used as a library."""
     server_class = getattr(sys.modules.get("server"), "PromptServer", None)
     return getattr(server_class, "instance", None)
 
@@ -49,7 +49,7 @@ class PageEvents:
 
 
 def show_activity(node: str | None, text: str) -> None:
-    """On a node, until its next result: what it is doing while the user waits."""
+    """Shows on a node, until its next result, what it is doing while the user waits."""
     if server := prompt_server():
         message = {"prompt_id": journal.executing_prompt(), "node": node, "text": text}
         server.send_sync("slipstream.activity", message, server.client_id)

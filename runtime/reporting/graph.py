@@ -28,7 +28,7 @@ class Graph:
 
     @classmethod
     def running(cls) -> "Graph | None":
-        """None where ComfyUI is used as a library."""
+        """Returns the graph that is running, or None where ComfyUI is used as a library."""
         state = get_progress_state()
         return cls(state.dynprompt) if state.prompt_id == journal.executing_prompt() else None
 
@@ -36,7 +36,7 @@ class Graph:
         return self.prompt.get_node(node_id) if self.prompt.has_node(node_id) else {"inputs": {}}
 
     def upstream(self, node_id: str, through_results: bool = True) -> Iterator[str]:
-        """All that leads to a node, the nearest first."""
+        """Yields the id of every node that leads to this one, the nearest first."""
         seen, pending = {node_id}, deque([node_id])
         while pending:
             for link in filter(is_link, self.node(pending.popleft())["inputs"].values()):
@@ -50,7 +50,7 @@ class Graph:
         return [key for key in ids if self.node(key).get("class_type") == class_type]
 
     def lineage(self, node_id: str | None) -> set[str | None]:
-        """A node, and the nodes that it was expanded from."""
+        """Returns a node's id, and the ids of the nodes that it was expanded from."""
         parent = self.prompt.get_parent_node_id(node_id)
         return {node_id} if parent is None else {node_id} | self.lineage(parent)
 
@@ -106,7 +106,7 @@ class NodeOrigin:
         return cls(graph.node(node_id).get("class_type"), graph.signatures()(node_id))
 
     def node_id(self) -> str | None:
-        """Of the nodes that could have made it, the nearest to the one that is using it now."""
+        """Returns the id of the matching node that is nearest to the one now executing."""
         graph, user = Graph.running(), journal.executing_node()
         if graph is None or user is None or self.class_type is None:
             return None

@@ -37,7 +37,7 @@ def add_run(run: RunReport) -> None:
 
 
 def current_runs() -> list[RunReport]:
-    """This prompt's runs; without a server, those since the last call."""
+    """Returns this prompt's runs or, without a server, those since the last call."""
     prompt = executing_prompt()
     runs = [run for run in _runs if run["prompt_id"] == prompt]
     if prompt is None:
@@ -57,7 +57,7 @@ def set_tally(tally: EncodeTally) -> None:
 
 
 def current_tallies() -> list[EncodeTally]:
-    """This prompt's; without a server, those since the last call."""
+    """Returns this prompt's tallies or, without a server, those since the last call."""
     prompt = executing_prompt()
     tallies = [tally for key, tally in _tallies.items() if key[0] == prompt]
     if prompt is None:

@@ -24,7 +24,7 @@ NOTHING_MEASURED = (
 
 
 def build_report(prompt: DynamicPrompt | None, node_id: str | None) -> TimingReport:
-    """The runs of the samplers upstream of `node_id`, or every run where there is no graph."""
+    """Reports the runs of the samplers upstream of `node_id`, or every run if there is no graph."""
     runs, tallies = journal.current_runs(), journal.current_tallies()
     if prompt is not None and node_id is not None:
         graph = Graph(prompt)
@@ -44,9 +44,9 @@ def build_report(prompt: DynamicPrompt | None, node_id: str | None) -> TimingRep
 
 
 def _with_measured_speedup(run: RunReport, runs: list[RunReport]) -> ComparedRunReport:
-    """Against an uncached run of the same job in this report, leaving out both warm-ups.
+    """Adds the speed-up over an uncached run of the same job, leaving out both warm-ups.
 
-    Without one, it is Measure Fidelity's.
+    Without such a run, the speed-up is the one that Measure Fidelity found, if any.
     """
     baselines = (other for other in runs if _job(other) == _job(run) and not other["calls_reused"])
     baseline = next((other for other in baselines if other["cache"] is None), None)

@@ -1,4 +1,4 @@
-"""What this machine can give: processes that each do the same work, and exchange nothing."""
+"""Measures the ceiling on a speed-up, with processes that do equal work and exchange nothing."""
 
 from collections.abc import Callable
 from functools import cache, partial

@@ -25,7 +25,7 @@ HEADER = [
 
 
 def _pss() -> int:
-    """Shared pages count once, in parts."""
+    """Returns the RAM of this process and its children, counting shared pages once."""
     host = psutil.Process()
     return sum(each.memory_full_info().pss for each in (host, *host.children(recursive=True)))
 

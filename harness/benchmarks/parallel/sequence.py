@@ -43,7 +43,7 @@ def run_benchmark(
 
 
 def _models(file: ModelFile, devices: tuple[str, ...]) -> dict[str, Any]:
-    """Each is loaded by itself, because their runs overlap and a model has one run at a time."""
+    """Loads the model once for each variant, since runs overlap and a model has one at a time."""
     cache = CacheDiTMethod(CacheDiTConfig(rdt=0.99, warmup=1))
     return {
         "alone": file.load(),

@@ -24,7 +24,7 @@ AUDIO_TOKENS = 64
 
 
 def devices_of(text: str) -> tuple[str, ...]:
-    """It also leaves this process one thread, which the workers inherit."""
+    """Parses a list of devices, and limits this process, and so its workers, to one thread."""
     try:
         devices, why_not = choose_devices(text, gpu_count(), True)
     except ValueError as error:

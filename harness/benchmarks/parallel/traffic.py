@@ -25,7 +25,7 @@ def _bytes_sent() -> int:
 
 
 def _bytes_a_step(model: object, tokens: int, cfg: float) -> float:
-    """What this host sends. The difference between two runs leaves out what is sent once."""
+    """Measures the bytes that this host sends in a step, leaving out what is sent once a run."""
     totals = []
     for steps in (1, 1, 3):
         before = _bytes_sent()
@@ -35,7 +35,7 @@ def _bytes_a_step(model: object, tokens: int, cfg: float) -> float:
 
 
 def wan_gain(sent: float, calls: int, teraflops: float, gigabits: float) -> float:
-    """On two hosts of one GPU each, if sending and computing never overlapped."""
+    """Estimates Wan 14B's speed-up on two hosts of one GPU, if sending never overlaps computing."""
     linear = 2 * WAN_TOKENS * WAN_WIDTH * (6 * WAN_WIDTH + 2 * WAN_FFN)
     attention = 4 * WAN_TOKENS * (WAN_TOKENS + WAN_TEXT) * WAN_WIDTH
     alone = calls * WAN_DEPTH * (linear + attention) / (teraflops * 1e12)

@@ -12,7 +12,7 @@ _CHROMA = _LUMA[:3]
 
 
 def _basis() -> tuple[torch.Tensor, torch.Tensor]:
-    """Orthonormal filters, and gains that bring their outputs near unit variance."""
+    """Returns orthonormal filters, and gains that bring their outputs near unit variance."""
     centres = (torch.arange(PATCH) + 0.5) * math.pi / PATCH
     planes = [((1.0, 1.0, 1.0), _LUMA), ((1.0, 0.0, -1.0), _CHROMA), ((1.0, -2.0, 1.0), _CHROMA)]
     filters, gains = [], []
@@ -26,7 +26,7 @@ def _basis() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def encode(images: torch.Tensor) -> torch.Tensor:
-    """(N, H, W, 3) in 0..1 to (N, 16, H / 8, W / 8)."""
+    """Encodes (N, H, W, 3) images in 0..1 as (N, 16, H / 8, W / 8) latents."""
     filters, gains = _basis()
     return F.conv2d(images.movedim(-1, 1) * 2 - 1, filters, stride=PATCH) * gains
 
@@ -38,7 +38,7 @@ def decode(latents: torch.Tensor) -> torch.Tensor:
 
 
 def encode_video(frames: torch.Tensor) -> torch.Tensor:
-    """(T, H, W, 3) to (16, 1 + (T - 1) / 4, H / 8, W / 8): every fourth frame is kept."""
+    """Encodes every fourth frame of (T, H, W, 3), giving (16, 1 + (T - 1) / 4, H / 8, W / 8)."""
     return encode(frames[::FRAMES_PER_LATENT]).movedim(0, 1)
 
 

@@ -52,7 +52,7 @@ class Autoencoder:
 
 
 class PixelAutoencoder:
-    """For a model whose latent is the picture, from -1 to 1."""
+    """The VAE of a model whose latent is the picture itself, scaled from -1 to 1."""
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
         return pixels.movedim(-1, 1) * 2 - 1

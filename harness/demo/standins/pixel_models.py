@@ -53,7 +53,7 @@ class _Network(torch.nn.Module):
         self.register_buffer("sigmas", ddpm_sigmas())
 
     def forward(self, x: torch.Tensor, timestep: torch.Tensor, **keywords: Any) -> torch.Tensor:
-        """Through the wrappers that core's EasyCache uses."""
+        """Runs the network through the DIFFUSION_MODEL wrappers, which core's EasyCache uses."""
         options = keywords["transformer_options"]
         wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
         executor = WrapperExecutor.new_class_executor(self._forward, self, wrappers)
@@ -71,7 +71,7 @@ class _Network(torch.nn.Module):
 
 
 class EpsModel(comfy.model_base.BaseModel):
-    """Like Stable Diffusion: whole timesteps, and sigmas up to 157."""
+    """A model that predicts noise as Stable Diffusion does, with whole timesteps."""
 
     def __init__(self, config: _Config) -> None:
         super().__init__(config, comfy.model_base.ModelType.EPS)
@@ -79,7 +79,7 @@ class EpsModel(comfy.model_base.BaseModel):
 
 
 class FlowModel(comfy.model_base.BaseModel):
-    """Like FLUX: it predicts the velocity, and its sigmas are under 1."""
+    """A model that predicts the velocity as FLUX does, with sigmas under 1."""
 
     def __init__(self, config: _Config) -> None:
         super().__init__(config, comfy.model_base.ModelType.FLOW)

@@ -14,7 +14,7 @@ TEXT_WIDTH = 32
 
 
 def embed(prompt: str) -> torch.Tensor:
-    """One token per kind of word; a kind that the prompt leaves out is a zero token."""
+    """Returns one token for each kind of word. A kind that the prompt lacks gets a zero token."""
     words = re.findall(r"[a-z]+", prompt.lower())
     tokens = torch.zeros(len(KINDS), TEXT_WIDTH)
     for token, kind in zip(tokens, KINDS, strict=True):

@@ -1,4 +1,4 @@
-"""Copies of a VAE, a CLIP_VISION and a CLIP, of the same classes, that look before they encode."""
+"""Copies of a VAE, a CLIP_VISION and a CLIP that look in the cache before they encode."""
 
 import copy
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def _patches(patcher: ModelPatcher | None) -> list[object]:
 
 
 def _identity(encoder: object) -> list[object]:
-    """Its network is among its attributes, and so are its options."""
+    """Returns all that decides an encoder's results: its class, network, options and patches."""
     options = {name: value for name, value in vars(encoder).items() if name not in NOT_OPTIONS}
     return [type(encoder), options, _patches(getattr(encoder, "patcher", None))]
 
@@ -119,7 +119,7 @@ class CachingCLIP(Caching):
     patcher: ModelPatcher
 
     def clone(self, *args: object, **kwargs: object) -> object:
-        """So that a LoRA loader after the node keeps the cache."""
+        """Returns a clone that caches too, so that a LoRA loader after the node keeps the cache."""
         plain = super().clone(*args, **kwargs)  # type: ignore[misc]
         return _as(CachingCLIP, plain, self.slipstream_lookup)
 
@@ -160,7 +160,7 @@ class CachingCLIP(Caching):
 
 
 def _with_towers(module: Module, preprocess_embed: Callable[..., object]) -> Module:
-    """A twin in which each vision tower calls `preprocess_embed`; `module`, if it has none."""
+    """Returns a twin whose vision towers call `preprocess_embed`, or `module` if it has none."""
     if hasattr(module, "preprocess_embed"):
         return twin(module, preprocess_embed=partial(preprocess_embed, module))
     children = {

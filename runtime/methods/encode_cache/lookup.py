@@ -41,13 +41,13 @@ def _tidy_stores() -> None:
 
 
 def tidy_after(network: torch.nn.Module) -> None:
-    """Frees its results when ComfyUI lets go of it."""
+    """Arranges for a network's stored results to be freed when ComfyUI lets go of the network."""
     weakref.finalize(network, _tidy_stores).atexit = False
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """One of a node's encoders."""
+    """The access that one of a node's encoders has to the node's store."""
 
     store: Store
     origin: NodeOrigin
@@ -60,9 +60,10 @@ class Lookup:
         encode: Callable[[list[int]], Sequence[Encoded]],
         objections: Sequence[str] = (),
     ) -> list[Encoded]:
-        """One result for each item.
+        """Returns one result for each item, from the store where possible.
 
-        `encode` gives those at some positions, and may add `objections` to storing them.
+        `encode` computes the missing ones, given their positions. If it adds a reason to
+        `objections`, they are not stored.
         """
         started, encoder = time.perf_counter(), fingerprint(identity)
         keys = [Key(encoder, fingerprint(item)) for item in items]

@@ -11,7 +11,7 @@ from ..shard_plan import AttentionMask, Cuts, LayerPair, PerToken, Ranges, Shard
 
 
 def _single_block_widths(block: Network) -> dict[str, list[int]]:
-    """One layer makes q, k, v and the MLP's input, and another reads both results."""
+    """Lists what a single block fuses: linear1 makes q, k, v and the MLP's input side by side."""
     width, mlp = block.hidden_size, block.mlp_hidden_dim
     gated = block.mlp_hidden_dim_first // mlp
     return {"linear1": [width] * 3 + [mlp] * gated, "linear2": [width, mlp]}

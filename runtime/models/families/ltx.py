@@ -15,7 +15,7 @@ from ..shard_plan import AttentionMask, LayerPair, PerToken, ShardPlan, Sliced
 
 
 def _rotations(parts: tuple[object, ...], tokens: slice) -> tuple[object, ...]:
-    """Older ComfyUI keeps them in four axes, with the heads before the tokens."""
+    """Cuts the rotary embeddings to `tokens`. Older ComfyUI has the heads before the tokens."""
     return tuple(
         (part[:, :, tokens] if part.ndim == 4 else part[:, tokens])
         if isinstance(part, torch.Tensor)
@@ -34,7 +34,7 @@ def _own_heads(parts: tuple[object, ...], own: slice, heads: int) -> tuple[objec
 
 
 def _compressed_timestep(whole: Any, tokens: slice) -> object:
-    """It has a row for each frame. The result has one for each run of tokens within a frame."""
+    """Cuts a timestep with a row per frame to `tokens`, with a row per equal run within a frame."""
     if whole.num_frames * whole.patches_per_frame == 1:
         return whole
     own, run = copy.copy(whole), math.gcd(tokens.start, tokens.stop, whole.patches_per_frame)

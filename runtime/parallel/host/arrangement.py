@@ -1,4 +1,4 @@
-"""From the loader's settings and the workers' machines: who holds what, and who computes what."""
+"""Decides, from the settings and the machines, what each worker holds and what it computes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ..messages import Memory, ModelDescription
 from ..transport.executor import Rank
 from ..weights.tensor_parallel import QUANTISATIONS
 
-WORKING_BLOCKS = 2  # that a rank holds beside its share
+WORKING_BLOCKS = 2  # how many whole blocks a rank holds beside its share
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Settings:
     weights: str = REPLICATED
 
     def check(self, ranks: int) -> None:
-        """What is wrong whatever the model."""
+        """Raises for settings that cannot work on this many ranks, whatever the model."""
         choose_layout(self.layout, ranks, 1, 1 + self.cfg_parallel)
         if self.weights not in WEIGHTS:
             raise ValueError(f"weights must be one of {WEIGHTS}, not {self.weights!r}.")
@@ -47,12 +47,12 @@ class Arrangement:
     weights: str  # never "auto"
     whole: Layout  # for a call by itself
     split: Layout | None  # for cond and uncond at once
-    size: int  # of a rank's weights, about
+    size: int  # roughly the bytes of one rank's weights
     note: str = ""
 
     @property
     def holders(self) -> Layout:
-        """Each of its lanes has the whole model."""
+        """The layout by which the weights are held: each of its lanes has the whole model."""
         return self.split or self.whole
 
 
@@ -64,7 +64,7 @@ class Machines:
     memory: Sequence[Memory]
 
     def vram(self) -> int | None:
-        """For each rank's weights, on the smallest card."""
+        """Returns the bytes that a rank has for weights on the smallest card, or None on CPUs."""
         sharing = Counter(self.ranks)
         cards = zip(self.ranks, self.memory, strict=True)
         return min(
@@ -116,7 +116,7 @@ def arrange(
 
 
 def ram_needed(weights: str, model: ModelDescription, holders: int, vram: int | None) -> int:
-    """By one worker for itself. The mapped file is shared, and the system can reclaim it."""
+    """Estimates one worker's own RAM. The mapped file is shared and reclaimable, so is left out."""
     if weights == REPLICATED:
         return model.converted_size
     share = model.size // holders
@@ -128,7 +128,7 @@ def ram_needed(weights: str, model: ModelDescription, holders: int, vram: int | 
 def check_ram(
     arrangement: Arrangement, model: ModelDescription, machines: Machines, reserve: float = 0
 ) -> None:
-    """`reserve` is what each card keeps free for sampling."""
+    """Raises if the workers lack RAM. `reserve` is what each card keeps free for sampling."""
     holders, vram = arrangement.holders.lane_size, machines.vram()
     vram = None if vram is None else max(0, vram - int(reserve))
     if lack := machines.lack_of_ram(ram_needed(arrangement.weights, model, holders, vram)):
@@ -163,7 +163,7 @@ def _check_divisible(model: ModelDescription, family: Family, plan: ShardPlan, r
 
 
 def common_dtypes(models: Sequence[ModelDescription]) -> tuple[torch.dtype, torch.dtype] | None:
-    """To store and to compute in, where unlike cards chose differently."""
+    """Chooses one dtype for weights and one for computing, or None if the cards already agree."""
     if len({(model.weight_dtype, model.compute_dtype) for model in models}) == 1:
         return None
     chosen = [model.compute_dtype for model in models]

@@ -1,4 +1,4 @@
-"""The loader's part in a run's report. The workers' part in sampling belongs to the model."""
+"""Adds the workers' layout, communication time and memory to a run's report."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ from ...sampling.timeline import Timeline
 # Under this many tokens, a GPU spends a layer's time on reading its weights, which every rank
 # does in full: an RTX 4090 computes 160 times and an H100 300 times for each byte that it reads.
 LEAST_TOKENS_A_RANK = 256
-LEAST_GAIN = 1.25  # as estimated, which counts a call's fixed costs as if they divided
+LEAST_GAIN = 1.25  # to not warn; the estimate counts a call's fixed costs as if they divided
 REMEDY = "It pays on larger pictures and longer videos, or with cfg_parallel."
 
 

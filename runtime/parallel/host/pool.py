@@ -30,11 +30,11 @@ class Pool:
 
     @classmethod
     def of(cls, devices: tuple[str, ...]) -> "Pool":
-        """It ends with the last of its models."""
+        """Returns the shared pool for these devices, which ends with the last of its models."""
         return cls._by_devices.setdefault(devices, cls(devices))
 
     def new_number(self, owner: object) -> int:
-        """For a model or a VAE, which the workers keep open as long as `owner` lives."""
+        """Numbers a model or a VAE, which the workers then keep open as long as `owner` lives."""
         number = next(self._numbers)
         weakref.finalize(owner, self._forget, number).atexit = False
         return number
@@ -48,7 +48,7 @@ class Pool:
         return self._workers if self._workers and self._workers.is_healthy(timeout) else None
 
     def started(self, number: int, timeout: float) -> Workers:
-        """They stay until this number is released."""
+        """Returns healthy workers, started if need be, which stay until `number` is released."""
         with self._lock:
             self._in_use.add(number)
             if workers := self.running(timeout):
@@ -63,14 +63,14 @@ class Pool:
 
     @classmethod
     def _close_unused_pools(cls) -> None:
-        """After a change of `devices`, the earlier workers may hold what the new ones need."""
+        """Closes idle pools on Ray, whose workers may hold the devices that a new pool needs."""
         gc.collect()
         for pool in list(cls._by_devices.values()):
             if is_on_ray(pool.devices) and pool._workers and not pool._in_use:
                 pool._workers.close()
 
     def release(self, number: int) -> None:
-        """Others may be waiting for a cluster's devices. Local workers cost nothing to keep."""
+        """Marks a model as idle. An idle pool on Ray soon closes, to free the cluster's devices."""
         self._in_use.discard(number)
         if is_on_ray(self.devices) and not self._in_use:
             timer = threading.Timer(SECONDS_UNTIL_RELEASE, self._close_if_unused, [number])
@@ -78,7 +78,7 @@ class Pool:
             timer.start()
 
     def _close_if_unused(self, number: int) -> None:
-        """Not during a prompt: ComfyUI unloads one expert just before it loads the next."""
+        """Closes idle workers, but not during a prompt, which may soon load another model."""
         server = prompt_server()
         with self._lock:
             if server and server.prompt_queue.get_tasks_remaining():

@@ -97,14 +97,14 @@ class RemoteModel:
         return self.workers is self._pool.running(self.settings.timeout)
 
     def _run(self, command: Command[Result], ranks: range | None = None) -> list[Result]:
-        """Without `ranks` it is for all, and may take as long as loading does."""
+        """Runs a command on `ranks`. Without them it runs on all, and gets the time of a load."""
         self._unanswered += 1
         results = self.workers.run(command, self.settings.timeout, ranks, loads=ranks is None)
         self._unanswered -= 1
         return results
 
     def load(self, patcher: ModelPatcher, reserve: float) -> None:
-        """A ControlNet may ask for this in mid-run too."""
+        """Loads and patches the weights in the workers. A ControlNet may ask for it in mid-run."""
         if not self._is_open:
             try:
                 self._open()
@@ -134,13 +134,13 @@ class RemoteModel:
         self._widen(loaded.shapes)
 
     def _widen(self, shapes: dict[str, torch.Size]) -> None:
-        """ComfyUI builds a call's channels by the shape that a LoRA has given the first layer."""
+        """Gives our stand-in weights the shapes that LoRAs made, by which ComfyUI sizes inputs."""
         for key, shape in self._unwidened.items():
             weightless.set_shape(self.model, key, shape)
         self._unwidened = {k: weightless.set_shape(self.model, k, s) for k, s in shapes.items()}
 
     def unload(self, amount: float | None = None) -> int:
-        """Returns how many bytes that freed on the first device, which the host shares."""
+        """Unloads `amount` bytes or all, and returns the bytes freed on the first device."""
         before, self.loaded_size = self.loaded_size, 0
         if self._is_open:
             # ComfyUI unloads outside prompts too, where an error would end its queue. A failure
@@ -171,7 +171,7 @@ class RemoteModel:
                 self._run(end)
 
     def call(self, path: str, /, *args: object, **kwargs: object) -> object:
-        """A layer that ComfyUI or a node calls by itself, as for the prompt before sampling."""
+        """Runs one layer in the workers, as when ComfyUI embeds the prompt before sampling."""
         if not (self.loaded_size and self._is_open):
             comfy.model_management.load_models_gpu([self.patcher()])
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]

@@ -18,7 +18,7 @@ from ..refusal import refuse
 
 
 class AbsentWeight(torch.Tensor):
-    """It has a shape and a dtype. Reading its values is refused by name."""
+    """A stand-in with a weight's shape and dtype. Reading its values raises an error."""
 
     key: str
 
@@ -48,7 +48,7 @@ class AbsentWeight(torch.Tensor):
 
 
 class _WithoutRandomValues(TorchFunctionMode):
-    """torch draws a new layer's weights, which it cannot do in fp8."""
+    """Skips the random initialisation of new layers, which torch cannot do in fp8."""
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
@@ -70,7 +70,7 @@ def build(description: ModelDescription) -> BaseModel:
 
 
 def set_shape(model: BaseModel, key: str, shape: torch.Size) -> torch.Size:
-    """Returns the shape that the weight had."""
+    """Replaces a weight by a stand-in of this shape, and returns the shape that it had."""
     path, _, name = key.rpartition(".")
     layer = model.get_submodule(path)
     before = getattr(layer, name)
@@ -84,7 +84,7 @@ def lead_to_workers(
     forward: Callable[[Latent, torch.Tensor, Options], Latent],
     call: Callable[..., object],
 ) -> None:
-    """The model call goes from below the DIFFUSION_MODEL wrappers, which so run in the host.
+    """Sends model calls to `forward` from below the DIFFUSION_MODEL wrappers, which stay here.
 
     A layer that ComfyUI or another node calls by itself goes to `call`, with its path.
     """

@@ -29,7 +29,7 @@ class WorkerError(RuntimeError):
 
 @dataclass(frozen=True)
 class Sent:
-    """It stays on watch after an interrupt, when nobody waits for its result any more."""
+    """A command sent to a rank. It is watched even after an interrupt, when nobody waits for it."""
 
     rank: int
     future: Future[Any]
@@ -57,7 +57,7 @@ class Workers:
         allowed: float,
         ranks: Sequence[int] | None = None,
     ) -> list[Future[Result]]:
-        """Without waiting. A failure ends whichever command is waited for next.
+        """Sends a command without waiting. If it fails, the next command that is waited for raises.
 
         A list has a command for each rank, from the first on.
         """
@@ -83,7 +83,7 @@ class Workers:
         interruptible: bool = True,
         loads: bool = False,
     ) -> list[Result]:
-        """Every rank's result. After an interrupt they finish the command, and it is dropped."""
+        """Waits for every rank's result. After an interrupt the ranks still finish the command."""
         futures = self.submit(command, max(timeout, LEAST_LOADING_SECONDS * loads), ranks)
         while True:
             pending = wait(futures, SECONDS_BETWEEN_CHECKS).not_done

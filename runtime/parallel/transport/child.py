@@ -25,7 +25,7 @@ PACK_FOLDER = Path(launch.__file__).parents[1]
 
 
 class ChildProcess:
-    """It runs `serve` of the module `loop`, and connects over a Unix socket or a named pipe."""
+    """A process that runs `serve` of the module `loop`, and connects by a socket or named pipe."""
 
     def __init__(self, loop: str, environment: dict[str, str]) -> None:
         key = os.urandom(32)
@@ -38,7 +38,7 @@ class ChildProcess:
     def _keep(
         self, loop: str, environment: dict[str, str], started: Future[subprocess.Popen[bytes]]
     ) -> None:
-        """In a thread of its own, because Linux ends the child with the thread that started it."""
+        """Starts the child and waits for it, as Linux ends it with the thread that started it."""
         python = [sys.executable, "-s"] if sys.flags.no_user_site else [sys.executable]
         script = [start_worker.__file__, loop, PACK_NAME, PACK_FOLDER, COMFYUI_FOLDER]
         with self._listener, suppress(OSError):
@@ -72,7 +72,7 @@ class ChildProcess:
 
 
 class Channel:
-    """Served by a daemon thread: ThreadPoolExecutor would wait at exit for a frozen worker."""
+    """Sends requests in turn, from a daemon thread so that a frozen worker cannot block exit."""
 
     def __init__(
         self,

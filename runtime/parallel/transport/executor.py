@@ -35,13 +35,13 @@ class Executor(Protocol):
     meeting: Meeting
 
     def submit(self, command: Command[Result], ranks: Iterable[int]) -> dict[int, Future[Result]]:
-        """A future for each rank. It never blocks, and each rank runs its commands in order."""
+        """Returns a future for each rank at once. Each rank runs its commands in order."""
 
     def silence(self, rank: int) -> float:
-        """The seconds for which a rank with a command has given no sign of life."""
+        """Returns the seconds for which a rank with a command has given no sign of life."""
 
     def is_alive(self) -> bool:
-        """Whether every worker is still there."""
+        """Returns whether every worker is still there."""
 
     def close(self) -> None:
         """Ends the workers, however stuck they are."""

@@ -36,7 +36,7 @@ class ChannelExecutor:
         return process
 
     def _connect(self, connect: Callable[[], Connection], how_it_ended: Callable[[], str]) -> None:
-        """To the next rank."""
+        """Opens the channel to the next rank that has none, and sends its start-up settings."""
         number = len(self._channels)
         rank, flags = self.ranks[number], vars(comfy.cli_args.args)
         startup = Startup(number, rank.device, sum(r.host == rank.host for r in self.ranks), flags)

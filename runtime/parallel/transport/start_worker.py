@@ -11,7 +11,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def import_transport(module: str, pack: str, pack_folder: str, comfyui: str) -> ModuleType:
-    """With the pack under the name that ComfyUI gave it, which is that in the host's pickles."""
+    """Imports a transport module, naming the pack as ComfyUI did so that its pickles load."""
     sys.path.insert(0, comfyui)
     spec = importlib.util.spec_from_file_location(pack, os.path.join(pack_folder, "__init__.py"))
     assert spec is not None and spec.loader is not None

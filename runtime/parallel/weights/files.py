@@ -31,7 +31,7 @@ class ModelFile:
         return comfy.sd.load_diffusion_model(self.path, model_options=self.options)
 
     def mapped(self) -> ModelPatcher:
-        """Reads no weight. `convert` must see each parameter before it is used."""
+        """Loads the model without reading a weight. Call `convert` on each parameter before use."""
         in_ram = replace(self, options=self.options | {"offload_device": torch.device("cpu")})
         with _AssignInsteadOfCopying():
             return in_ram.load()
@@ -49,7 +49,7 @@ class VaeFile:
 
 
 class _AssignInsteadOfCopying(TorchFunctionMode):
-    """ComfyUI's loader copies the file into parameters, except under the server's dynamic VRAM."""
+    """Makes ComfyUI's loader point parameters at the mapped file, instead of copying from it."""
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
@@ -66,7 +66,7 @@ class _AssignInsteadOfCopying(TorchFunctionMode):
 
 
 def inner_tensors(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A quantised weight's values and scales by name, or a plain one under ""."""
+    """Returns a quantised weight's values and scales by name, or a plain weight under ""."""
     if not hasattr(weight, "__tensor_flatten__"):
         return {"": weight}
     return {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]}
@@ -79,7 +79,7 @@ def loaded_bytes(weight: torch.Tensor) -> int:
 
 
 def convert(parameter: torch.Tensor) -> None:
-    """To the dtype that ComfyUI chose for it."""
+    """Converts a parameter that still has the file's dtype to the one that ComfyUI chose."""
     if dtype := vars(parameter).pop(WANTED_DTYPE, None):
         source = parameter.data
         parameter.data = source.to(dtype)

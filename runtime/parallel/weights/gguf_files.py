@@ -25,7 +25,7 @@ def is_gguf(path: str) -> bool:
 
 
 def load(path: str, options: Options) -> ModelPatcher:
-    """ComfyUI's own loader detects the model, from stand-ins of the right shapes."""
+    """Loads a GGUF file. ComfyUI's own loader detects the model from stand-ins of its weights."""
     weights, metadata = _read(path)
     waiting = {name: weight for name, weight in weights.items() if hasattr(weight, STORED)}
     options = options | {"custom_operations": Operations}
@@ -124,7 +124,7 @@ class GgufPatcher(ModelPatcher):
         return super().patch_weight_to_device(key, *args, **kwargs)
 
     def pin_weight_to_device(self, key: str) -> None:
-        """The file is mapped read-only, which CUDA cannot pin."""
+        """Does nothing, because CUDA cannot pin a file that is mapped read-only."""
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(

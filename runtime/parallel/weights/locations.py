@@ -9,7 +9,7 @@ COMFYUI_FOLDER = Path(str(comfy.cli_args.__file__)).parents[1]
 
 
 def portable_path(path: str) -> str:
-    """Relative to ComfyUI's folder if it lies in it, since that may differ between machines."""
+    """Makes a path inside ComfyUI's folder relative to it, since machines may differ in that."""
     file = Path(os.path.abspath(path))
     is_inside = file.is_relative_to(COMFYUI_FOLDER)
     return str(file.relative_to(COMFYUI_FOLDER) if is_inside else file)

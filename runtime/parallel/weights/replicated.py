@@ -11,9 +11,9 @@ from .files import convert
 
 
 class ReplicatedWeights:
-    """All of a model's. The other ways of holding weights start from this one."""
+    """Holds all of a model's weights. The other ways of holding them derive from this class."""
 
-    # Around each exchange of weights or of partial results. A model call sets it.
+    # Times each exchange of weights or of partial results. A model call sets it.
     timing: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __init__(self, patcher: ModelPatcher) -> None:
@@ -30,11 +30,11 @@ class ReplicatedWeights:
         return int(self.patcher.loaded_size())
 
     def load(self, reserve: float) -> None:
-        """Onto the device, as far as that leaves `reserve` bytes free."""
+        """Loads the weights onto the device, as far as that leaves `reserve` bytes free."""
         comfy.model_management.load_models_gpu([self.patcher], memory_required=reserve)
 
     def offload(self, amount: float) -> bool:
-        """Whether it could free that many bytes of the device, and keep the rest there."""
+        """Tries to free `amount` bytes of the device and keep the rest there. Says if it could."""
         patcher = self.patcher
         return (
             amount < self.on_device
@@ -42,13 +42,13 @@ class ReplicatedWeights:
         )
 
     def expect(self, block: Module | None) -> None:
-        """The block that is sure to follow the one that starts now."""
+        """Hears which block is sure to run next, so that a subclass can fetch its weights."""
 
     def end_call(self) -> None:
-        """After each use of the model."""
+        """Lets a subclass free what it gathered for one use of the model."""
 
     def close(self) -> None:
-        """Without moving anything to RAM: the file is there already."""
+        """Makes ComfyUI forget the model without moving it to RAM, where the file is already."""
         self.patcher.unpin_all_weights()
         loaded = comfy.model_management.current_loaded_models
         loaded[:] = [each for each in loaded if each.model is not self.patcher]

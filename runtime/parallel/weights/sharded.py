@@ -1,8 +1,8 @@
 """Each rank keeps its share of the linear layers, and gathers a block's ahead of their use.
 
-It is FSDP's scheme on DTensor. A block is one run of bytes, and its weights are views of what
-was gathered. That serves every dtype and quantisation, which `fully_shard` does not, and spares
-the copy of each gathered block that `fully_shard` makes.
+It is FSDP's scheme (Zhao et al., arXiv:2304.11277) on DTensor. A block is one run of bytes, of
+which each of N ranks keeps 1/N, and its weights are views of what was gathered. Unlike
+`fully_shard`, that serves every dtype and quantisation, and copies no gathered block.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,12 +23,12 @@ from .files import inner_tensors, loaded_bytes, settle, unmap
 from .replicated import ReplicatedWeights
 
 ALIGNMENT = 256  # bytes, which every CUDA kernel accepts
-# Of a block's size. A smaller module is not worth an exchange, so every rank keeps it.
+# A module under this share of a block's size is not worth an exchange, so every rank keeps it.
 LEAST_SHARE = 0.05
 
 
 def units_of(network: Module, path: str = "") -> Iterator[tuple[str, Module]]:
-    """The modules that are gathered whole: each entry of a list, and each other child."""
+    """Yields the units, or modules gathered whole: each entry of a list, and each other child."""
     for name, child in network.named_children():
         has_lists = any(isinstance(each, ModuleList) for each in child.modules())
         if has_lists and not isinstance(network, ModuleList):
@@ -175,7 +175,7 @@ class ShardedWeights(ReplicatedWeights):
             self._ahead, self._expected = (self._expected, self._gather(self._expected)), None
 
     def _gather(self, unit: Unit) -> Callable[[], torch.Tensor]:
-        """Starts it, and returns what waits for it."""
+        """Starts gathering a unit's bytes, and returns a function that waits for them."""
         share = unit.share.to(self._device)
         if self._is_through_ram:  # gloo crashes on DTensor's gather of CUDA tensors
             whole = share.new_empty(self._group.size(), len(share))

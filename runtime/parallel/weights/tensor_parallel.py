@@ -1,5 +1,8 @@
 """Each rank keeps some of the heads and of the MLPs' width (Megatron-LM, Shoeybi et al., 2019).
 
+An attention or MLP is y = B g(A x), where g treats each head or channel by itself. Rank i keeps
+rows A_i and the matching columns B_i, and one all-reduce gives y = sum_i B_i g(A_i x).
+
 torch's `ColwiseParallel` would not do: it cuts a fused q, k and v in the wrong places, and does
 not take ComfyUI's quantised layers.
 """
@@ -104,7 +107,7 @@ class DividedWeights(ReplicatedWeights):
 
 
 def _runs(sizes: list[int], own: slice, count: int) -> list[slice]:
-    """In each of the parts that lie side by side, the `own` of `count` equal pieces."""
+    """Cuts each of the fused parts `sizes` in `count` pieces, and returns where the `own` lie."""
     if any(size % count for size in sizes):
         raise ValueError(
             f"tensor_parallel cannot divide layers of width {sizes} in {count} pieces."

@@ -1,7 +1,9 @@
-"""Attention over tokens that ranks hold apart. Tensors are (batch, tokens, heads, channels).
+"""Computes softmax(q k^T / sqrt(channels)) v over tokens that are divided among ranks.
 
-Ulysses (Jacobs et al., 2023) trades each rank's tokens for some of the heads, and back. Ring
-leaves a rank its queries, and passes keys and values round to all.
+A rank's q, k, v and result are (batch, its tokens, heads, channels). Heads are independent, so
+Ulysses (Jacobs et al., arXiv:2309.14509) trades them for (batch, all tokens, its heads, channels)
+and back. Queries are independent too, so Ring (Liu et al., arXiv:2310.01889) leaves a rank its q
+and gives it all k and v, here by one gather. USP (Fang and Zhao, arXiv:2405.07719) nests the two.
 """
 
 import math
@@ -22,7 +24,7 @@ TOKENS_FOR_A_ROUND, MOST_ROUNDS = 1536, 4
 
 
 def attend(groups: Groups, counts: list[int], kernel: Kernel, *qkv: torch.Tensor) -> torch.Tensor:
-    """`counts` has each rank's tokens. The kernel gets them one rank after another."""
+    """Attends over all tokens. `counts` has each rank's, and `kernel` gets them in rank order."""
     batch, tokens, heads, channels = qkv[0].shape
     size = groups.layout.ulysses
     by_ring_rank = [counts[first : first + size] for first in range(0, len(counts), size)]
@@ -51,7 +53,7 @@ def attend(groups: Groups, counts: list[int], kernel: Kernel, *qkv: torch.Tensor
 def _to_heads(
     group: dist.ProcessGroup | None, counts: list[int], owned: list[slice], qkv: QKV
 ) -> Callable[[], QKV]:
-    """One exchange for q, k and v. With the tokens outermost, what arrives needs no reordering."""
+    """Starts one exchange of q, k and v, from own tokens of all heads to all tokens of `owned`."""
     if group is None:
         return lambda: tuple(tensor[:, :, owned[0]] for tensor in qkv)
     batch, tokens, _, channels = qkv[0].shape
@@ -82,7 +84,7 @@ def _unstacked(wait: Pending) -> QKV:
 def _to_tokens(
     group: dist.ProcessGroup | None, counts: list[int], owned: list[slice], result: torch.Tensor
 ) -> Callable[[], list[torch.Tensor]]:
-    """This rank's tokens of each rank's heads."""
+    """Starts the exchange back, which gives this rank its own tokens of each rank's heads."""
     if group is None:
         return lambda: [result]
     batch, _, heads, channels = result.shape
@@ -96,11 +98,11 @@ def _to_tokens(
 
 
 def partial_attention(*qkv: torch.Tensor) -> torch.Tensor:
-    """Over some of the keys. A last channel has the log-sum-exp, from torch's own kernels."""
+    """Attends to this rank's keys only, and appends the scores' log-sum-exp as a last channel."""
     out, lse = attention_and_log_sum_exp(*(tensor.transpose(1, 2) for tensor in qkv))
     return torch.cat([out.float(), lse[..., None].float()], -1).transpose(1, 2)
 
 
 def merged(partials: torch.Tensor) -> torch.Tensor:
-    """Attention over all keys, from a stack of what `partial_attention` gave."""
+    """Merges stacked `partial_attention`s: the sum over ranks of softmax(log-sum-exp) * output."""
     return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)

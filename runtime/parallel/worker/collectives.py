@@ -10,7 +10,7 @@ Pending = Callable[[], torch.Tensor]
 
 
 def part(length: int, index: int, count: int) -> slice:
-    """One of `count` runs of nearly equal length."""
+    """Returns the `index`th of `count` nearly equal slices of `length` items."""
     return slice(length * index // count, length * (index + 1) // count)
 
 
@@ -19,14 +19,14 @@ def length_of(run: slice) -> int:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """gloo lacks some types, such as fp8."""
+    """Views a tensor as bytes, because gloo lacks some types, such as fp8."""
     return tensor.view(-1).view(torch.uint8)
 
 
 def all_to_all(
     group: dist.ProcessGroup, sent: torch.Tensor, sizes: list[int], shapes: Sequence[Sequence[int]]
 ) -> Pending:
-    """Each rank gets its `sizes` values of `sent`. The result holds `shapes`, flat and in turn."""
+    """Sends rank i the next `sizes[i]` values, and receives one flat piece of each of `shapes`."""
     counts, width = [math.prod(shape) for shape in shapes], sent.element_size()
     received = sent.new_empty(sum(counts))
     incoming, outgoing = ([count * width for count in each] for each in (counts, sizes))
@@ -37,7 +37,7 @@ def all_to_all(
 
 
 def all_gather(group: dist.ProcessGroup, own: torch.Tensor, lengths: list[int]) -> Pending:
-    """Every rank's tensor, joined along axis 0, where they have these lengths."""
+    """Joins every rank's tensor along axis 0, on which they have these `lengths`."""
     longest = max(lengths)
     sent = (
         own

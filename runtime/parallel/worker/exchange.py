@@ -27,13 +27,13 @@ class Exchange:
         self._mask: torch.Tensor | None = None  # a call has one, for every block
 
     def gather(self, tokens: torch.Tensor, counts: list[int]) -> torch.Tensor:
-        """Every rank's tokens, in order."""
+        """Joins every rank's tokens in rank order. `counts` says how many each has."""
         if len(counts) == 1:
             return tokens
         return self._all(tokens.movedim(-2, 0), counts).movedim(0, -2).contiguous()
 
     def reduce(self, sums: torch.Tensor) -> torch.Tensor:
-        """Summed in double precision and in rank order, so that every rank decides alike."""
+        """Sums over the ranks in double precision and in rank order, so that all decide alike."""
         return self._stacked(sums.cpu().double()).sum(0)
 
     def _stacked(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -48,7 +48,7 @@ class Exchange:
     def attend(
         self, share: TokenShare, local: Attention, options: Options, *qkv: torch.Tensor
     ) -> torch.Tensor:
-        """Self-attention over every rank's tokens."""
+        """Computes self-attention over every rank's tokens, with the back end `local`."""
         groups = self.groups
 
         def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -77,7 +77,7 @@ class Exchange:
             return attention.attend(groups, share.counts(), partial(self._computing, chosen), *qkv)
 
     def attend_from_whole(self, *qkv: torch.Tensor) -> torch.Tensor:
-        """Every rank has all queries, and its own keys."""
+        """Computes attention where every rank has all the queries, and only its own keys."""
         return attention.merged(self._stacked(attention.partial_attention(*qkv))).to(qkv[0].dtype)
 
     def _computing(self, kernel: attention.Kernel, *qkv: torch.Tensor) -> torch.Tensor:
@@ -91,5 +91,5 @@ class Exchange:
         self._timed.append((sign, start, self._clock.mark()))
 
     def communication_ms(self) -> float:
-        """Exchanging tensors and waiting for other ranks. The device must have finished."""
+        """Returns the time spent on exchanges and waiting. The device must have finished."""
         return sum(sign * self._clock.milliseconds(start, end) for sign, start, end in self._timed)

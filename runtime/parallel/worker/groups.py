@@ -21,7 +21,7 @@ Group = dist.ProcessGroup | None  # None for a rank that is alone in it
 
 @dataclass(frozen=True)
 class Groups:
-    """Those that this rank is in."""
+    """The process groups that this rank belongs to under one layout."""
 
     layout: Layout
     lane: Group = None
@@ -39,7 +39,7 @@ class Meeting:
 
 
 class World:
-    """All ranks. They meet once they must exchange something, which CFG parallel never does."""
+    """Connects all ranks, once they must exchange something, which CFG parallel never does."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
         self._rank, self._device = rank, device
@@ -48,7 +48,7 @@ class World:
         self._store: dist.Store | None = None
 
     def listen(self, meeting: Meeting) -> int:
-        """Returns the port. The socket is ours, since torch's would listen on every address."""
+        """Starts the ranks' store and returns its port. torch's would listen on all addresses."""
         server = socket.create_server((meeting.addresses[0], 0))
         host, port = server.getsockname()
         self._store = dist.TCPStore(
@@ -95,7 +95,7 @@ class World:
         )
 
     def _own_group(self, rows: torch.Tensor, name: str = "") -> Group:
-        """One for the same ranks however often they are asked for: each costs VRAM under NCCL."""
+        """Makes a group of each row, once only since each costs VRAM, and returns this rank's."""
         ranks = rows.tolist()
         key = (name, *map(tuple, ranks))
         if key not in self._groups and rows.shape[1] > 1:
@@ -105,7 +105,7 @@ class World:
 
 
 def _gloo_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """torch's own gloo listens on the machine's public address, and Windows cannot name another."""
+    """Makes a gloo back end on `address`. By default gloo listens on the machine's public one."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout

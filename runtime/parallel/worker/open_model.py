@@ -72,7 +72,7 @@ class OpenModel:
 
 
 def widened_shapes(patcher: ModelPatcher) -> dict[str, torch.Size]:
-    """Of the weights that a patch makes larger, as FLUX's Depth and Canny LoRAs do `img_in`."""
+    """Returns the shapes of weights that a patch enlarges, as FLUX's Depth LoRA does `img_in`."""
     shapes = {}
     for key, patches in patcher.patches.items():
         weight = comfy.utils.get_attr(patcher.model, key)
@@ -88,7 +88,7 @@ def memory(device: torch.device) -> Memory:
 
 
 def _left_in_container() -> list[int]:
-    """A container is killed at its own limit, however much the machine has."""
+    """Returns the bytes left under the container's memory limit, or nothing if there is none."""
     folder = Path("/sys/fs/cgroup")
     try:
         used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())

@@ -23,7 +23,7 @@ ATTEND, ATTEND_FROM_WHOLE = "slipstream_attend", "slipstream_attend_from_whole"
 
 
 class ShardedCall:
-    """Tokens are shared out before the first block, and gathered after the output head."""
+    """One model call, whose tokens are shared out before the first block and gathered later."""
 
     share: TokenShare
 
@@ -36,7 +36,7 @@ class ShardedCall:
         self.attentions = self.tokens = 0
 
     def options(self, options: Options, control: Control | None) -> Options:
-        """The call's transformer_options. `control` is cut in place once the tokens are known."""
+        """Adds our attention to the options, and keeps `control` to cut once tokens are known."""
         self._control, self._backend = control, options.get(OVERRIDE)
         return {**options, ATTEND: self._attend, ATTEND_FROM_WHOLE: self._attend_from_whole}
 
@@ -95,7 +95,7 @@ class ShardedCall:
     def _attention(
         self, across: Attention, local: Attention, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        """Takes what ComfyUI gives an `optimized_attention_override`."""
+        """Adapts the arguments of ComfyUI's `optimized_attention_override` to `across`."""
         local = partial(self._backend, local) if self._backend else local
         if self.share.ranks == 1:
             return local(*args, **kwargs)
@@ -122,7 +122,7 @@ class ShardedNetwork:
             nonlocal network
             network = with_twins(network, path, lambda module: partial(forward, *args, module))
 
-        # From the inside out, because each forward keeps the module that it was made for.
+        # Inner modules are wrapped first, because each forward keeps the module it was made for.
         for path, frames in plan.by_frame.items():
             wrap(path, self._by_frame, frames)
         for path in plan.attention:
@@ -181,6 +181,6 @@ class ShardedNetwork:
 
 
 def _with_override(key: str, module: Module, /, *args: object, **kwargs: Any) -> object:
-    """It keeps no state, so that one compiled graph serves every block."""
+    """Runs a module with the attention `options[key]`. Being stateless, it compiles only once."""
     options = kwargs[OPTIONS]
     return module.forward(*args, **{**kwargs, OPTIONS: {**options, OVERRIDE: options[key]}})

@@ -21,7 +21,7 @@ from .collectives import length_of, part
 
 
 class TokenShare:
-    """Each sequence is divided by itself. A rank joins its own parts in the model's order."""
+    """A rank's tokens: its part of each sequence, such as text and image, in the model's order."""
 
     def __init__(self, lengths: dict[str, int], rank: int, ranks: int, device: torch.device):
         # If a rank would get nothing, each takes everything.
@@ -36,14 +36,14 @@ class TokenShare:
         return part(self.lengths[name], self.rank, self.ranks)
 
     def counts(self, *names: str) -> list[int]:
-        """Each rank's tokens in these sequences, or in all."""
+        """Counts each rank's tokens in these sequences, or in all if none is named."""
         return [
             sum(length_of(part(self.lengths[n], rank, self.ranks)) for n in names or self.lengths)
             for rank in range(self.ranks)
         ]
 
     def take(self, name: str, tokens: torch.Tensor) -> torch.Tensor:
-        """Copied, so that the rest can be freed."""
+        """Copies this rank's tokens out of a sequence, so that the rest can be freed."""
         return tokens[..., self.own(name), :].clone(memory_format=torch.contiguous_format)
 
     @cached_property
@@ -112,7 +112,7 @@ class TokenShare:
         )
 
     def mask_for(self, query_ranks: slice, dtype: torch.dtype) -> torch.Tensor:
-        """The mask, for these ranks' queries and all keys, lined up one rank after another."""
+        """Returns the mask for these ranks' queries and all keys, both in rank order."""
         mask = self.mask
         assert isinstance(mask, torch.Tensor)
         if self.mask_cut.of:  # (batch, keys of the first sequence)

@@ -1,5 +1,7 @@
 """A VAE of which each rank computes some rows. The result is that of the whole, with no seams.
 
+Tensors are (batch, channels, [frames,] rows, columns). A convolution needs one row from each
+neighbour, a group norm the sums of x and x^2 over all ranks, and attention all keys and values.
 The scheme is xDiT's. Its `distvae` package adapts diffusers' classes only, and not ComfyUI's.
 """
 
@@ -32,7 +34,7 @@ class Rows:
         self._rows = [length_of(part(latent_rows, r, self._ranks)) for r in range(self._ranks)]
 
     def twin_of(self, module: Any) -> Module:
-        """It takes and gives this rank's rows."""
+        """Returns a twin of the module that takes and gives only this rank's rows."""
         changes: dict[str, object] = {}
         if isinstance(module, Conv2d | Conv3d) and module.kernel_size[ROWS] > 1:
             changes["_conv_forward"] = self._convolution(module)
@@ -57,7 +59,7 @@ class Rows:
     def _across_boundaries(
         self, padded: Any, unpadded: Any, x: torch.Tensor, *args: object, **kwargs: object
     ) -> torch.Tensor:
-        """The first and last row are computed again, once the neighbours' rows have arrived."""
+        """Convolves own rows, then redoes the first and last once the neighbours' rows arrive."""
         edges = self._from_all(torch.stack([x[..., :1, :], x[..., -1:, :]]))
         result, edge = padded(x, *args, **kwargs), edges()
         if self._rank > 0:
@@ -71,7 +73,7 @@ class Rows:
     def _halving(
         self, convolve: Any, x: torch.Tensor, *args: object, **kwargs: object
     ) -> torch.Tensor:
-        """The encoder has just added a row of zeros below, where the next rank's first belongs."""
+        """Convolves with stride 2, with the next rank's first row in place of the zero padding."""
         firsts = self._from_all(x[..., 0, :])()
         if self._rank < self._ranks - 1:
             x[..., -1, :] = firsts[self._rank + 1]
@@ -95,7 +97,7 @@ class Rows:
         return normed.reshape(x.shape)
 
     def _attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        """Of this rank's positions to all. Each is (batch, channels, rows, columns)."""
+        """Attends from own positions to all. q, k and v are (batch, channels, rows, columns)."""
         lengths = [rows * q.shape[ROWS] // self._rows[self._rank] for rows in self._rows]
         rows = all_gather(self._group, torch.stack([k, v]).permute(3, 4, 0, 1, 2), lengths)()
         keys, values = rows.flatten(0, 1).permute(1, 2, 0, 3)[:, :, None]

@@ -27,7 +27,7 @@ from .vae_rows import Rows
 
 
 class Worker:
-    """`model` is the host's number for an open file."""
+    """One rank's state. In commands, `model` and `vae` are the host's numbers for open files."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
         self.rank, self.device = rank, device
@@ -64,7 +64,7 @@ class Worker:
         )
 
     def load(self, model: int, how: str, layout: Layout, plan: ShardPlan, reserve: float) -> Loaded:
-        """The ranks of one of the layout's lanes divide the weights, unless they replicate them."""
+        """Loads the weights whole, or divided among the ranks of each lane, as `how` says."""
         entry = self._models[model]
         entry.load_again = partial(self.load, model, how, layout, plan, reserve)
         if entry.weights is None:
@@ -102,7 +102,7 @@ class Worker:
         return entry.weights
 
     def call(self, model: int, path: str, arguments: tuple[tuple[object, ...], Options]) -> object:
-        """One module of the network, outside a model call. Every rank must take part."""
+        """Runs one module of the network, outside a model call. Every rank must take part."""
         weights = self._weights(model)
         args, kwargs = to_device(arguments, self.device)
         result = weights.patcher.model.diffusion_model.get_submodule(path)(*args, **kwargs)
@@ -127,7 +127,7 @@ class Worker:
     def run_vae(
         self, vae: int, method: str, layout: Layout, rows: int, own: torch.Tensor
     ) -> torch.Tensor:
-        """Of this rank's part of `rows` latent rows."""
+        """Encodes or decodes `own`, this rank's part of a picture whose latent has `rows` rows."""
         loaded = self._vaes[vae]
         network, own = loaded.first_stage_model, own.to(self.device, loaded.vae_dtype)
         if layout.lane_size > 1:

@@ -16,7 +16,7 @@ KEY = "slipstream"  # of our own wrappers, which expect two lanes
 
 
 def why_not(executor: WrapperExecutor, options: Options) -> str | None:
-    """Other nodes' code may keep state from its start to its end, which two lanes would mix up."""
+    """Says why cond and uncond cannot run at once under other nodes' patches, if they cannot."""
     transformer_options = options["transformer_options"]
     wrappers = transformer_options.get("wrappers", {})
     inside = {
@@ -44,7 +44,7 @@ def split_conds(
     sigma: torch.Tensor,
     options: Options,
 ) -> list[torch.Tensor]:
-    """A CALC_COND_BATCH wrapper, because ComfyUI may or may not batch the two by itself."""
+    """Runs cond and uncond in a lane each. It wraps CALC_COND_BATCH, which might batch them."""
     present = [index for index, cond in enumerate(conds) if cond is not None]
     remote = getattr(model, "remote", None)  # a guider may run a second model under these options
     if len(present) < 2 or remote is None or remote.arrangement.split is None:

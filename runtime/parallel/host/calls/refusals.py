@@ -69,7 +69,7 @@ def unsendable_weight_patches() -> Iterator[None]:
 
 
 def sendable_options(options: Options, layout: Layout) -> Options:
-    """Plain data and core's own patches. Other objects serve wrappers, which run in the host."""
+    """Returns the options to send: plain data and ComfyUI's own patches. The rest stays here."""
     sent = {
         name: value if _is_plain(value) else LeftInHost(name)
         for name, value in options.items()
