@@ -98,12 +98,11 @@ class Client:
                 self._queue(prompt, client_id, prompt_id)
                 events = self._follow(connection, prompt, prompt_id, deadline, listener)
                 return Execution(prompt_id, events, self._history(prompt_id, deadline)["outputs"])
-            except TimeoutError:
+            except BaseException as error:
                 self.cancel(prompt_id)
-                message = f"The workflow did not finish within {timeout:g} s (--timeout)."
-                raise HarnessError(message) from None
-            except BaseException:
-                self.cancel(prompt_id)
+                if isinstance(error, TimeoutError):
+                    message = f"The workflow did not finish within {timeout:g} s (--timeout)."
+                    raise HarnessError(message) from None
                 raise
 
     def cancel(self, prompt_id: str) -> None:

@@ -26,6 +26,7 @@ def fit(runs: list[dict[str, Any]]) -> dict[str, Any]:
     # The published degree where there are points enough; fewer would only fit their noise.
     coefficients = np.polyfit(x, y, min(MOST_DEGREE, distinct // LEAST_POINTS))
     error = np.sqrt(np.mean((np.polyval(coefficients, x) - y) ** 2)) / y.mean()
+    margin = MARGIN * np.ptp(x)
     return {
         "format": CALIBRATION,
         "version": NEWEST[CALIBRATION],
@@ -33,10 +34,7 @@ def fit(runs: list[dict[str, Any]]) -> dict[str, Any]:
         "model_file": runs[0]["model"]["file"],
         "signal": runs[0]["cache"]["signal"],
         "coefficients": coefficients.tolist(),
-        "range": [
-            max(0.0, float(x.min() - MARGIN * np.ptp(x))),
-            float(x.max() + MARGIN * np.ptp(x)),
-        ],
+        "range": [max(0.0, float(x.min() - margin)), float(x.max() + margin)],
         "points": len(x),
         "relative_error": float(error),
     }

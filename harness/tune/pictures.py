@@ -31,12 +31,9 @@ def plot(scores: list[Score], title: str) -> Figure:
             if points:
                 style = {"color": f"C{index}", "marker": marker}
                 axes.scatter(*zip(*points, strict=True), alpha=0.3, s=16, **style)
-                axes.plot(
-                    *zip(*frontier(points), strict=True),
-                    label=method,
-                    linewidth=3 if method in (AUTO, PROFILE) else 1.2,
-                    **style,
-                )
+                width = 3 if method in (AUTO, PROFILE) else 1.2
+                line = zip(*frontier(points), strict=True)
+                axes.plot(*line, label=method, linewidth=width, **style)
         axes.set(
             xlabel="Wall-clock speed-up of sampling", ylabel=f"{label} against the uncached run"
         )
@@ -59,9 +56,7 @@ def contact_sheet(uncached: Path, scores: list[Score]) -> Image.Image:
     for index, (path, caption) in enumerate(tiles):
         left, top = index % COLUMNS * TILE, index // COLUMNS * (TILE + CAPTION)
         middle = next(islice(frames_of(path), sum(1 for _ in frames_of(path)) // 2, None))
-        sheet.paste(
-            ImageOps.contain(Image.fromarray(middle), (TILE - 4, TILE - 4)),
-            (left + 2, top + 2),
-        )
+        tile = ImageOps.contain(Image.fromarray(middle), (TILE - 4, TILE - 4))
+        sheet.paste(tile, (left + 2, top + 2))
         draw.text((left + 4, top + TILE), textwrap.fill(caption, 36), "black", font)
     return sheet

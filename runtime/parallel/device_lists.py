@@ -33,11 +33,9 @@ def is_on_ray(devices: tuple[str, ...]) -> bool:
 def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, ...], str]:
     """Returns the devices, or none and why. "auto" takes several GPUs only if `worthwhile`."""
     if text.strip().lower() == "auto":
-        if gpus < 2:
-            return (), "there is only one device."
-        return (
-            (tuple(f"cuda:{i}" for i in range(gpus)), "") if worthwhile else ((), AUTO_WITHOUT_NCCL)
-        )
+        if gpus < 2 or not worthwhile:
+            return (), "there is only one device." if gpus < 2 else AUTO_WITHOUT_NCCL
+        return tuple(f"cuda:{i}" for i in range(gpus)), ""
     if text.strip().lower().startswith("ray"):
         wanted = wanted_devices(text)
         return (RAY_CPU if wanted.kind == CPU else RAY_GPU,) * (wanted.count or 1), ""

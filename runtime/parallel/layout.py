@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 LAYOUTS = ("auto", "ulysses", "ring", "hybrid")
 REPLICATED, SHARDED, TENSOR_PARALLEL = "replicated", "sharded", "tensor_parallel"
@@ -38,13 +38,8 @@ class Layout:
         return range(lane * self.lane_size, (lane + 1) * self.lane_size)
 
     def __str__(self) -> str:
-        parts = {
-            "CFG": self.lanes,
-            "Ulysses": self.ulysses,
-            "Ring": self.ring,
-            "Tensor": self.tensor,
-        }
-        return " x ".join(f"{name} {degree}" for name, degree in parts.items() if degree > 1)
+        parts = zip(("CFG", "Ulysses", "Ring", "Tensor"), astuple(self), strict=True)
+        return " x ".join(f"{name} {degree}" for name, degree in parts if degree > 1)
 
 
 def choose_layout(

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from collections.abc import MutableMapping
 from functools import partial
 from itertools import count
 from typing import ClassVar
@@ -18,9 +19,7 @@ SECONDS_UNTIL_RELEASE = 2.0
 
 
 class Pool:
-    _by_devices: ClassVar["weakref.WeakValueDictionary[tuple[str, ...], Pool]"] = (
-        weakref.WeakValueDictionary()
-    )
+    _by_devices: ClassVar[MutableMapping[tuple[str, ...], "Pool"]] = weakref.WeakValueDictionary()
 
     def __init__(self, devices: tuple[str, ...]) -> None:
         self.devices, self._numbers = devices, count()

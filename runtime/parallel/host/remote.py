@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
 
 import comfy.model_management
 import torch
@@ -35,6 +34,7 @@ from .workers import LEAST_LOADING_SECONDS, WorkerError, Workers
 
 class RemoteModel:
     patcher: "weakref.ref[ModelPatcher]"  # the loader's own, which every clone keeps alive
+    refuse = staticmethod(refuse)
 
     def __init__(self, pool: Pool, file: ModelFile, settings: Settings) -> None:
         self.path, self.settings, self.loaded_size = file.path, settings, 0
@@ -57,9 +57,6 @@ class RemoteModel:
 
     def block_runner(self, spans: SpanSource | None) -> RemoteBlockRunner:
         return RemoteBlockRunner(self.family, spans)
-
-    def refuse(self, what: str, remedy: str) -> NoReturn:
-        refuse(what, remedy)
 
     def _open(self) -> None:
         """Has every worker map the file."""

@@ -37,19 +37,11 @@ class DividedWeights(ReplicatedWeights):
         super().__init__(patcher)
 
     def _divide(self, module: Module, pair: LayerPair) -> None:
-        layers: list[dict[str, Any]] = [
-            {name: layer for name in names for layer in modules_at(module, name)}
-            for names in (pair.first, pair.second, pair.norms)
-        ]
-        first, second, norms = layers
+        first, second, norms = (_named(module, n) for n in (pair.first, pair.second, pair.norms))
         inner = next(iter(second.values())).in_features
-        steps = (
-            inner // MLP_STEP
-            if inner % MLP_STEP == 0 and inner >= MLP_STEP * self._group.size()
-            else inner
-        )
-        count = min((getattr(module, name) for name in pair.heads), default=steps)
         rank, ranks = self._group.rank(), self._group.size()
+        steps = inner // MLP_STEP if inner % MLP_STEP == 0 and inner >= MLP_STEP * ranks else inner
+        count = min((getattr(module, name) for name in pair.heads), default=steps)
         own = slice(count * rank // ranks, count * (rank + 1) // ranks)
         fused = pair.fused(module) if pair.fused else {}
         for name, layer in (first | norms).items():
@@ -80,13 +72,11 @@ class DividedWeights(ReplicatedWeights):
         whole = getattr(layer, name)
         values = next(iter(inner_tensors(whole).values()))
         pieces = [values.narrow(axis, run.start, run.stop - run.start) for run in runs]
-        own = torch.cat([piece.cpu().view(torch.uint8) for piece in pieces], axis).view(
-            values.dtype
-        )
+        own = torch.cat([piece.cpu().view(torch.uint8) for piece in pieces], axis)
+        own = own.view(values.dtype)
         if values is not whole:
-            own = type(whole)(
-                own, whole._layout_cls, replace(whole._params, orig_shape=tuple(own.shape))
-            )
+            parameters = replace(whole._params, orig_shape=tuple(own.shape))
+            own = type(whole)(own, whole._layout_cls, parameters)
         unmap(values)
         setattr(layer, name, Parameter(own, requires_grad=False))
 
@@ -104,6 +94,10 @@ class DividedWeights(ReplicatedWeights):
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
         own, eps = squares / x.shape[-1], norm.eps or torch.finfo(x.dtype).eps
         return result.mul_(((own + eps) / (self._summed(squares) / width + eps)).sqrt())
+
+
+def _named(module: Module, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: layer for name in names for layer in modules_at(module, name)}
 
 
 def _runs(sizes: list[int], own: slice, count: int) -> list[slice]:

@@ -39,11 +39,8 @@ def all_to_all(
 def all_gather(group: dist.ProcessGroup, own: torch.Tensor, lengths: list[int]) -> Pending:
     """Joins every rank's tensor along axis 0, on which they have these `lengths`."""
     longest = max(lengths)
-    sent = (
-        own
-        if len(own) == longest
-        else torch.cat([own, own[:1].expand(longest - len(own), *own.shape[1:])])
-    )
+    spare = longest - len(own)
+    sent = torch.cat([own, own[:1].expand(spare, *own.shape[1:])]) if spare else own
     received = own.new_empty(len(lengths), longest, *own.shape[1:])
     pieces = [as_bytes(piece) for piece in received]
     work = dist.all_gather(pieces, as_bytes(sent.contiguous()), group, async_op=True)
