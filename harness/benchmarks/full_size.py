@@ -67,8 +67,8 @@ SUBJECTS = {
 }
 
 
-def _teacache(threshold: float, cache_device: str = "auto") -> tuple[str, dict[str, Any]]:
-    window = {"start_percent": 0.0, "end_percent": 1.0, "cache_device": cache_device}
+def _teacache(threshold: float) -> tuple[str, dict[str, Any]]:
+    window = {"start_percent": 0.0, "end_percent": 1.0, "cache_device": "auto"}
     # A published polynomial would be out of its range on random weights.
     settings = {"model_type": "self-calibrating", "rel_l1_thresh": threshold, **window}
     return "SlipstreamTeaCache", settings
@@ -117,7 +117,7 @@ def prompt_for(subject: Subject, variant: str, seed: int, steps: int) -> Prompt:
 def measure(
     client: Client, subject: Subject, variant: str, rounds: int
 ) -> tuple[float, dict[str, Any] | None]:
-    """The sampler node's median seconds, as the client sees them, and its last report."""
+    """Returns the sampler node's median seconds, as the client sees them, and its last report."""
     client.execute(prompt_for(subject, variant, rounds, 3), DEFAULT_TIMEOUT)  # loads and warms up
     seconds = []
     for seed in range(rounds):

@@ -10,9 +10,13 @@ from torch.utils._pytree import tree_map_only
 MOST_CONSTANTS = 64
 
 
-def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """On the CPU, and without the rest of a storage that it may be a view of."""
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+def compact(tree: object) -> Any:
+    """Copies each tensor to the CPU, leaving behind any larger storage that it is a view of."""
+    return to_device(tree, "cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def to_device(tree: object, device: torch.device | str, **options: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, **options), tree)
 
 
 @dataclass(frozen=True)
@@ -23,13 +27,13 @@ class Constant:
 
 
 class SentConstants:
-    """What a group of workers holds. It goes by content: ComfyUI rebuilds its tensors each step."""
+    """Tracks the tensors that workers hold, by content, since ComfyUI rebuilds them each step."""
 
     def __init__(self) -> None:
         self._held: dict[Constant, None] = {}  # least recently used first
 
     def swap_out(self, tree: object) -> tuple[Any, dict[Constant, torch.Tensor | None]]:
-        """`tree` with constants for tensors, and those that the workers must add or (None) drop."""
+        """Replaces each tensor by a Constant. Also returns those to add, or with None to drop."""
         changes: dict[Constant, torch.Tensor | None] = {}
         used = set()
 

@@ -11,7 +11,7 @@ REPORT_NODE = "SlipstreamTimingReport"
 
 
 def prompt_server() -> Any:
-    """None where ComfyUI is used as a library."""
+    """Returns ComfyUI's server, or None where ComfyUI is used as a library."""
     server_class = getattr(sys.modules.get("server"), "PromptServer", None)
     return getattr(server_class, "instance", None)
 
@@ -40,9 +40,8 @@ class PageEvents:
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
 
     def _workflow_id(self) -> object:
-        for _, prompt_id, _, extra, *_ in dict(
-            self._server.prompt_queue.currently_running
-        ).values():
+        running = dict(self._server.prompt_queue.currently_running)
+        for _, prompt_id, _, extra, *_ in running.values():
             workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
             if prompt_id == self._prompt_id and isinstance(workflow, dict):
                 return workflow.get("id")
@@ -50,7 +49,7 @@ class PageEvents:
 
 
 def show_activity(node: str | None, text: str) -> None:
-    """On a node, until its next result: what it is doing while the user waits."""
+    """Shows on a node, until its next result, what it is doing while the user waits."""
     if server := prompt_server():
         message = {"prompt_id": journal.executing_prompt(), "node": node, "text": text}
         server.send_sync("slipstream.activity", message, server.client_id)

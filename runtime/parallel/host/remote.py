@@ -6,18 +6,17 @@ from collections.abc import Hashable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
 
 import comfy.model_management
 import torch
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ...blocks.compiling import SETTINGS, Compile, block_compiler
 from ...blocks.spans import SpanSource
 from ...options import Options
-from ..constants import SentConstants, compact
+from ..constants import SentConstants, compact, to_device
 from ..layout import REPLICATED
 from ..messages import ForwardRequest, Latent, ModelDescription
 from ..refusal import refuse
@@ -25,16 +24,17 @@ from ..transport.executor import Command, Result
 from ..weights.files import ModelFile
 from ..weights.locations import portable_path
 from ..worker.worker import Worker
-from . import refusals, weightless
+from . import weightless
 from .arrangement import Machines, Settings, arrange, check_ram, common_dtypes
+from .calls import refusals
+from .calls.remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
 from .pool import Pool
-from .remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
-from .same_file import check_file
 from .workers import LEAST_LOADING_SECONDS, WorkerError, Workers
 
 
 class RemoteModel:
     patcher: "weakref.ref[ModelPatcher]"  # the loader's own, which every clone keeps alive
+    refuse = staticmethod(refuse)
 
     def __init__(self, pool: Pool, file: ModelFile, settings: Settings) -> None:
         self.path, self.settings, self.loaded_size = file.path, settings, 0
@@ -58,24 +58,18 @@ class RemoteModel:
     def block_runner(self, spans: SpanSource | None) -> RemoteBlockRunner:
         return RemoteBlockRunner(self.family, spans)
 
-    def refuse(self, what: str, remedy: str) -> NoReturn:
-        refuse(what, remedy)
-
     def _open(self) -> None:
         """Has every worker map the file."""
         self.workers: Workers = self._pool.started(self._number, self.settings.timeout)
         self._patches: Hashable = None
         self._sent: dict[Hashable, SentConstants] | None = None  # during a run
         self.loaded_size, self._compute_dtype = 0, None
-        check_file(self.workers, self.path, self.settings.timeout)
+        self.workers.check_file(self.path, self.settings.timeout)
         found = self._open_file(self._file)
         if dtypes := common_dtypes(found):
             options = self._file.options | {"dtype": dtypes[0]}
-            found, self._compute_dtype = (
-                self._open_file(replace(self._file, options=options)),
-                dtypes[1],
-            )
-            found[0].config_fields["manual_cast_dtype"] = dtypes[1]
+            found = self._open_file(replace(self._file, options=options))
+            self._compute_dtype = found[0].config_fields["manual_cast_dtype"] = dtypes[1]
         self.description = found[0]
 
     def _open_file(self, file: ModelFile) -> list[ModelDescription]:
@@ -100,14 +94,14 @@ class RemoteModel:
         return self.workers is self._pool.running(self.settings.timeout)
 
     def _run(self, command: Command[Result], ranks: range | None = None) -> list[Result]:
-        """Without `ranks` it is for all, and may take as long as loading does."""
+        """Runs a command on `ranks`. Without them it runs on all, and gets the time of a load."""
         self._unanswered += 1
         results = self.workers.run(command, self.settings.timeout, ranks, loads=ranks is None)
         self._unanswered -= 1
         return results
 
     def load(self, patcher: ModelPatcher, reserve: float) -> None:
-        """A ControlNet may ask for this in mid-run too."""
+        """Loads and patches the weights in the workers. A ControlNet may ask for it in mid-run."""
         if not self._is_open:
             try:
                 self._open()
@@ -137,13 +131,13 @@ class RemoteModel:
         self._widen(loaded.shapes)
 
     def _widen(self, shapes: dict[str, torch.Size]) -> None:
-        """ComfyUI builds a call's channels by the shape that a LoRA has given the first layer."""
+        """Gives our stand-in weights the shapes that LoRAs made, by which ComfyUI sizes inputs."""
         for key, shape in self._unwidened.items():
             weightless.set_shape(self.model, key, shape)
         self._unwidened = {k: weightless.set_shape(self.model, k, s) for k, s in shapes.items()}
 
     def unload(self, amount: float | None = None) -> int:
-        """Returns how many bytes that freed on the first device, which the host shares."""
+        """Unloads `amount` bytes or all, and returns the bytes freed on the first device."""
         before, self.loaded_size = self.loaded_size, 0
         if self._is_open:
             # ComfyUI unloads outside prompts too, where an error would end its queue. A failure
@@ -174,13 +168,13 @@ class RemoteModel:
                 self._run(end)
 
     def call(self, path: str, /, *args: object, **kwargs: object) -> object:
-        """A layer that ComfyUI or a node calls by itself, as for the prompt before sampling."""
+        """Runs one layer in the workers, as when ComfyUI embeds the prompt before sampling."""
         if not (self.loaded_size and self._is_open):
             comfy.model_management.load_models_gpu([self.patcher()])
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        arguments = tree_map_only(torch.Tensor, compact, (args, kwargs))
+        arguments = compact((args, kwargs))
         result = self._run(partial(Worker.call, model=self._number, path=path, arguments=arguments))
-        return _to(tensors[0].device if tensors else torch.device("cpu"), result[0])
+        return to_device(result[0], tensors[0].device if tensors else "cpu")
 
     def forward(self, x: Latent, timestep: torch.Tensor, keywords: Options) -> Latent:
         options, control = dict(keywords.pop("transformer_options")), keywords.pop("control", None)
@@ -202,7 +196,7 @@ class RemoteModel:
         sent = self._sent.setdefault((layout, lane), SentConstants())
         (further_channels, keywords), constants = sent.swap_out((further, keywords))
         request = ForwardRequest(
-            *(layout, tree_map_only(torch.Tensor, compact, x), timestep, control, options),
+            *(layout, compact(x), timestep, control, options),
             *(call.position, further_channels, keywords, constants),
         )
         with others_may_run() if others_may_run else nullcontext():
@@ -211,8 +205,4 @@ class RemoteModel:
             elapsed_ms = (time.perf_counter() - started) * 1000
         in_use = layout if others_may_run else replace(layout, lanes=1)
         call.take(answers, in_use, lane, elapsed_ms, why_not_split)
-        return _to(device, answers[0].output)
-
-
-def _to(device: torch.device, tree: object) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
+        return to_device(answers[0].output, device)

@@ -25,7 +25,7 @@ def is_gguf(path: str) -> bool:
 
 
 def load(path: str, options: Options) -> ModelPatcher:
-    """ComfyUI's own loader detects the model, from stand-ins of the right shapes."""
+    """Loads a GGUF file. ComfyUI's own loader detects the model from stand-ins of its weights."""
     weights, metadata = _read(path)
     waiting = {name: weight for name, weight in weights.items() if hasattr(weight, STORED)}
     options = options | {"custom_operations": Operations}
@@ -109,11 +109,6 @@ class Operations(comfy.ops.manual_cast):
 class GgufPatcher(ModelPatcher):
     """A LoRA cannot be merged into quantised bytes, so its layer adds it at each use."""
 
-    def _quantised(self, key: str) -> Any:
-        path, _, name = key.rpartition(".")
-        layer = self.model.get_submodule(path)
-        return layer if name == "weight" and getattr(layer, "gguf_type", None) else None
-
     def load(self, *args: Any, **kwargs: Any) -> None:
         for path, layer in self.model.named_modules():
             if getattr(layer, "gguf_type", None) and layer.weight.numel():  # else it is sharded
@@ -121,13 +116,15 @@ class GgufPatcher(ModelPatcher):
         super().load(*args, **kwargs)
 
     def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> object:
-        if key in self.patches and (layer := self._quantised(key)):
+        path, _, name = key.rpartition(".")
+        layer = self.model.get_submodule(path) if key in self.patches else None
+        if name == "weight" and layer is not None and getattr(layer, "gguf_type", None):
             layer.patches = tuple(self.patches[key])
             return layer.weight
         return super().patch_weight_to_device(key, *args, **kwargs)
 
     def pin_weight_to_device(self, key: str) -> None:
-        """The file is mapped read-only, which CUDA cannot pin."""
+        """Does nothing, because CUDA cannot pin a file that is mapped read-only."""
 
     def patch_hook_weight_to_device(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
