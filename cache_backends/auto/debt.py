@@ -10,11 +10,11 @@ that velocity, but the sampler has moved on. So it is owed
 
     debt[k] = sum over j < k of R[k, j] * (estimate[j] - given[j]).
 
-The model is run at x[k] + debt[k], which is where the better estimates lead. The sampler's own
-latent is left alone until the last evaluation, whose answer also carries the debt of the result.
+The model is run at x[k] + debt[k], which is where the better estimates lead. A correction inside
+an answer would enter a multistep sampler's history, so the sampler is repaid once, in the last one.
 
-Each estimate and each given velocity is a weighted sum of a few known tensors. So the account
-holds only those weights, and a tensor is formed when a debt is needed.
+Each estimate and each given velocity is a weighted sum of a few known tensors. The account
+holds those weights, so revising an estimate needs no tensor arithmetic.
 """
 
 from abc import ABC, abstractmethod

@@ -75,7 +75,7 @@ class Forecaster:
             if has_failed and self._skipped:
                 reason = Reason.FORECAST_MISSED
                 self._compute_skipped(KEPT_REQUESTS)
-                velocity, shift = self._evaluate(index, x, request)  # The debt is now exact.
+                velocity, shift = self._evaluate(index, x, request)  # The debt has changed.
                 _, has_failed = self._test(index, velocity)
                 if self._has_failed_before:  # A second failure is no single switch.
                     self._left *= 2
@@ -126,7 +126,8 @@ class Forecaster:
         known = self._known()
         if skipped := [j for j in range(known[-3:][0], index) if j not in known]:
             self._debt.revise(skipped, known, self._rules.weights(known, skipped))
-        # The model was asked a little off the path. Near t = 0 the plain factor has no bound.
+        # Revising has moved the debt since the model ran, so the velocity follows by an assumed
+        # gain. That gain is capped, because it diverges as t goes to 0.
         time, scale = float(self._schedule.times[index]), float(self._schedule.scales[index])
         gain = min((1 - SIGNAL_SHARE * scale) / time, LARGEST_CORRECTION)
         velocities[index] = velocity + gain / scale * (self._debt.shift(index) - shift)

@@ -11,8 +11,8 @@ run can be simulated on the coordinates, band by band:
 2. The latent of a real evaluation k is then off the plain path by e, which is the remainder of
    sum over j of R[k, j] * v[j] that K does not span.
 3. The model therefore answers v[k] + gain * e, which joins K. The gain differs from direction to
-   direction. So the coordinates are doubled, with a lower gain in one half and a higher one in
-   the other, and the rest of the gain's variance is noise on a coordinate of its own.
+   direction. So there are two copies of the coordinates, one with a lower gain and one with a
+   higher one. What they leave of the gain's variance is fresh noise at each evaluation.
 
 The remainder in the result is the plan's error. A local search picks the evaluations that leave
 the least.

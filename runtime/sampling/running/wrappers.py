@@ -121,7 +121,7 @@ def around_sampler(
     )
     events = PageEvents(*job.nodes.values())
     run = Run(job, list(runs.values()), events)
-    try:
+    with _releasing(list(runs.values())):
         with _leading_to(run, guider, extra_args) as arguments:
             callback = partial(run.callback, callback)
             latent = executor(guider, sigmas, arguments, callback, *inputs, *args, **kwargs)
@@ -129,9 +129,6 @@ def around_sampler(
         for method in runs.values():
             if again and method.samples_again:
                 method.after_sampling(latent, again.sample)
-            method.release()
-    finally:
-        for method in runs.values():
             method.release()
     report = partial(publish, job, run.timeline, runs, latent, events)
     if preparation:
@@ -157,6 +154,7 @@ class Repeater:
         run = Run(job, methods, None)
         _rewind_hooks(job.guider)
         with (
+            _releasing(methods),
             _leading_to(run, job.guider, self._extra_args, core_caches.without) as arguments,
             drawing_from(self._random),  # The noise of s_churn has no seed of its own.
         ):
@@ -167,6 +165,15 @@ class Repeater:
             )
             run.timeline.finish()
         return Sampled(latent, run.timeline)
+
+
+@contextmanager
+def _releasing(methods: list[MethodRun]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for method in methods:
+            method.release()
 
 
 def _rewind_hooks(guider: CFGGuider) -> None:
