@@ -5,6 +5,7 @@ import uuid
 from comfy_api.latest import io
 
 from ..runtime.options import ROLE
+from ..runtime.parallel.device_lists import DEFAULT_TIMEOUT
 from ..runtime.sampling.method import Method
 
 CATEGORY = "slipstream"
@@ -46,6 +47,12 @@ def window(measure: str, rare: bool = False) -> list[io.Float.Input]:
         )
         for name, default, side in (("start_percent", 0.0, "before"), ("end_percent", 1.0, "after"))
     ]
+
+
+def timeout_input(work: str) -> io.Int.Input:
+    tooltip = f"Seconds that {work} may take before the workers count as frozen."
+    limits = {"default": DEFAULT_TIMEOUT, "min": 1, "max": 86400}
+    return io.Int.Input("timeout", optional=True, advanced=True, tooltip=tooltip, **limits)
 
 
 def never_cached() -> str:

@@ -110,16 +110,8 @@ def _sides(client: Client, prompts: dict[str, Prompt], folder: Path, rounds: int
 
 
 def table(comparisons: list[Comparison], rounds: int) -> str:
-    header = [
-        "Workflow",
-        "Weights",
-        "Uncached",
-        "Cached",
-        "Speed-up",
-        "Work",
-        "PSNR",
-        "Fewer steps",
-    ]
+    times = ["Uncached", "Cached", "Speed-up"]
+    header = ["Workflow", "Weights", *times, "Work", "PSNR", "Fewer steps"]
     rows = [
         [
             c.case.workflow,

@@ -15,7 +15,7 @@ from ...runtime.parallel.device_lists import (
 from ...runtime.parallel.weights.files import VaeFile
 from ...runtime.reporting import journal
 from ...runtime.reporting.events import show_activity
-from ..inputs import CATEGORY, SPEED_WORDS
+from ..inputs import CATEGORY, SPEED_WORDS, timeout_input
 
 
 class ParallelVAELoader(io.ComfyNode):
@@ -40,16 +40,7 @@ class ParallelVAELoader(io.ComfyNode):
                     tooltip="As in the Sequence-Parallel Loader. With the same devices, the two "
                     "share their workers.",
                 ),
-                io.Int.Input(
-                    "timeout",
-                    default=DEFAULT_TIMEOUT,
-                    min=1,
-                    max=86400,
-                    optional=True,
-                    advanced=True,
-                    tooltip="Seconds that one decoding may take before the workers "
-                    "count as frozen.",
-                ),
+                timeout_input("one decoding"),
             ],
             outputs=[io.Vae.Output(tooltip="A VAE for any decode or encode node.")],
         )

@@ -18,7 +18,7 @@ from ...runtime.parallel.weights.files import ModelFile
 from ...runtime.parallel.weights.gguf_files import is_gguf
 from ...runtime.reporting import journal
 from ...runtime.reporting.events import show_activity
-from ..inputs import CATEGORY, SPEED_WORDS
+from ..inputs import CATEGORY, SPEED_WORDS, timeout_input
 
 if TYPE_CHECKING:
     from ...runtime.parallel.host.remote import RemoteModel
@@ -77,16 +77,7 @@ class SequenceParallelLoader(io.ComfyNode):
                     tooltip="Above cfg 1, run cond and uncond at once, each on half of the "
                     "devices, whatever the layout. Two devices then need no NCCL, as on Windows.",
                 ),
-                io.Int.Input(
-                    "timeout",
-                    default=DEFAULT_TIMEOUT,
-                    min=1,
-                    max=86400,
-                    optional=True,
-                    advanced=True,
-                    tooltip="Seconds that one model call may take before the workers "
-                    "count as frozen.",
-                ),
+                timeout_input("one model call"),
                 io.Combo.Input(
                     "weights",
                     options=list(WEIGHTS),

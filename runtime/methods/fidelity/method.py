@@ -120,11 +120,8 @@ class FidelityRun(MethodRun):
         if vae := self._vae:
             free_sampling_memory()
             try:
-                return (
-                    "vae",
-                    (pictures.decoded(job, plain, vae), pictures.decoded(job, fast, vae)),
-                    [],
-                )
+                before, after = (pictures.decoded(job, each, vae) for each in (plain, fast))
+                return "vae", (before, after), []
             except Exception as error:  # as with another model's VAE
                 notes = [_failure("the vae", error), Note("So this is on the latent preview.")]
         return "preview", (pictures.previewed(job, plain), pictures.previewed(job, fast)), notes

@@ -47,12 +47,8 @@ def previewed(job: SamplingJob, latent: torch.Tensor) -> np.ndarray | None:
         form.latent_rgb_factors, form.latent_rgb_factors_bias, form.latent_rgb_factors_reshape
     )
     frames = (latent if latent.ndim == 5 else latent[:, :, None]).float().nan_to_num()
-    return np.array(
-        [
-            [previewer.decode_latent_to_preview(frame[None]) for frame in item.unbind(1)]
-            for item in frames
-        ]
-    )
+    preview = previewer.decode_latent_to_preview
+    return np.array([[preview(frame[None]) for frame in item.unbind(1)] for item in frames])
 
 
 def _picture_part(job: SamplingJob, latent: torch.Tensor) -> torch.Tensor:
@@ -82,10 +78,4 @@ def save_pair(plain: np.ndarray, fast: np.ndarray) -> PairFile:
         frames[0].save(
             path := path.with_suffix(".webp"), None, lossless=True, method=0, **animation
         )
-    return {
-        "filename": path.name,
-        "subfolder": "",
-        "type": "temp",
-        "width": width,
-        "height": height,
-    }
+    return PairFile(filename=path.name, subfolder="", type="temp", width=width, height=height)

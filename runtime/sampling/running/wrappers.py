@@ -116,9 +116,8 @@ def around_sampler(
     )
     memory = preparation.memory if preparation else {}
     runs = {slot: method.start(job, memory.get(slot)) for slot, method in methods.items()}
-    again = (
-        Repeater(job, executor, extra_args) if any(r.samples_again for r in runs.values()) else None
-    )
+    samples_again = any(method.samples_again for method in runs.values())
+    again = Repeater(job, executor, extra_args) if samples_again else None
     events = PageEvents(*job.nodes.values())
     run = Run(job, list(runs.values()), events)
     with _releasing(list(runs.values())):
