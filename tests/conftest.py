@@ -55,9 +55,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     device = config.getoption("--device")
 
+    def is_repeat(item):
+        """A mark such as `thorough(dtype=...)` takes only the cases that have those parameters."""
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        return any(
+            all(case[name] == value for name, value in mark.kwargs.items())
+            for mark in item.iter_markers("thorough")
+        )
+
     def is_wanted(item):
         devices = item.get_closest_marker("devices")
-        is_too_slow = item.get_closest_marker("thorough") and not config.getoption("--thorough")
+        is_too_slow = is_repeat(item) and not config.getoption("--thorough")
         return not is_too_slow and (devices is None or device in devices.args)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
@@ -69,6 +77,11 @@ def _quick_garbage_collection():
     """ComfyUI collects often, and scanning torch's and its own objects takes half a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def thorough(pytestconfig):
+    return pytestconfig.getoption("--thorough")
 
 
 @pytest.fixture(scope="session")
