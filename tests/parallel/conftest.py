@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,15 @@ import pytest
 def _workers_can_import_support():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _workers_start_quickly(_workers_can_import_support, pytestconfig, thorough):
+    from support.workers.forked import forked_workers
+
+    is_forked = sys.platform == "linux" and pytestconfig.getoption("--device") == "cpu"
+    with forked_workers(pytestconfig.host.root) if is_forked and not thorough else nullcontext():
         yield
 
 

@@ -60,13 +60,17 @@ def assert_same(job, devices, variants, **settings):
 
 
 @every_job
-def test_ulysses_on_two_ranks(two, job):
-    assert_same(job, two, VARIANTS, layout="ulysses")
+def test_ulysses_on_two_ranks(two, job, thorough):
+    # Auto Cache works in the host and sees only latents, so one job of a class covers it.
+    is_last = job is LAST_JOBS[ZOO[job.model].config]
+    variants = VARIANTS if thorough or is_last else ["plain", "TeaCache", "Cache-DiT"]
+    assert_same(job, two, variants, layout="ulysses")
 
 
 @quick_for(LAST_JOBS.values())
-def test_ring_on_three_ranks(three, job):
-    assert_same(job, three, VARIANTS, layout="ring")
+def test_ring_on_three_ranks(three, job, thorough):
+    # The layout changes only attention, and test_same_results.py has each cache under Ring.
+    assert_same(job, three, VARIANTS if thorough else ["plain"], layout="ring")
 
 
 @quick_for(LAST_JOBS.values())

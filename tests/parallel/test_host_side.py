@@ -1,6 +1,7 @@
 """Memory management, traffic, refusals and messages."""
 
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -26,9 +27,17 @@ from slipstream.runtime.parallel.host.workers import LEAST_LOADING_SECONDS
 from slipstream.runtime.parallel.transport.child import Channel
 from slipstream.runtime.parallel.worker.worker import Worker
 from support import patches
+from support.graphs import ended
 from support.models import cache_dit, empty_latent, sample
 from support.workers import in_workers
-from support.workers.loading import alone, assert_close, model_file, spread, workers_of
+from support.workers.loading import (
+    alone,
+    assert_close,
+    model_file,
+    processes_of,
+    spread,
+    workers_of,
+)
 from support.zoo import SpecimenFile
 
 
@@ -201,6 +210,25 @@ def test_a_worker_that_froze_before_a_cancel_is_replaced_within_the_timeout(two)
         sample(model, 2)
     assert time.monotonic() - started < LEAST_LOADING_SECONDS / 10
     assert not frozen.is_alive()
+    assert sample(model, 2).equals(expected)
+
+
+def test_a_worker_that_freezes_in_mid_run_fails_one_run(two):
+    model = spread("wan", timeout=2)
+    expected, workers = sample(model, 2), processes_of(model)
+    with pytest.raises(RuntimeError, match=r"no answer within [25] s"):
+        sample(model, 2, callback=lambda *_: workers[1].suspend())
+    assert ended(workers)
+    assert sample(model, 2).equals(expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
+def test_a_worker_out_of_memory_fails_one_run(two):
+    model = spread("flux")
+    expected, worker = sample(model, 2), processes_of(model)[1]
+    worker.rlimit(psutil.RLIMIT_AS, [worker.memory_info().vms + 50_000_000] * 2)
+    with pytest.raises(RuntimeError, match=r"rank . \(cpu\) .*memory"):
+        sample(model, 1, empty_latent(model, batch=2048, side=16))
     assert sample(model, 2).equals(expected)
 
 

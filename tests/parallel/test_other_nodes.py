@@ -37,18 +37,19 @@ def assert_same_effect(patch, kind, options, **job_options):
     return ours
 
 
+SKIP_LAYERS = {
+    "whole": lambda model: SkipLayerGuidanceDiT.execute(model, 2.0, 0.0, 1.0, "0", "1")[0],
+    "simple": lambda model: SkipLayerGuidanceDiTSimple.execute(model, 0.0, 1.0, "0", "1")[0],
+}
+
+
+@pytest.mark.thorough(node="whole", kind="flux_3_heads")
+@pytest.mark.thorough(node="simple", kind="wan_2_heads")
 @pytest.mark.parametrize("options", [ULYSSES, CFG, SHARDED, TENSOR], ids=str)
 @pytest.mark.parametrize("kind", ["flux_3_heads", "wan_2_heads"])
-@pytest.mark.parametrize(
-    "patch",
-    [
-        lambda model: SkipLayerGuidanceDiT.execute(model, 2.0, 0.0, 1.0, "0", "1")[0],
-        lambda model: SkipLayerGuidanceDiTSimple.execute(model, 0.0, 1.0, "0", "1")[0],
-    ],
-    ids=["whole", "simple"],
-)
-def test_skip_layer_guidance(patch, kind, options):
-    assert_same_effect(patch, kind, options)
+@pytest.mark.parametrize("node", SKIP_LAYERS)
+def test_skip_layer_guidance(node, kind, options):
+    assert_same_effect(SKIP_LAYERS[node], kind, options)
 
 
 @pytest.mark.parametrize("options", [ULYSSES, RING, CFG, SHARDED], ids=str)

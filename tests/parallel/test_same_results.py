@@ -1,5 +1,6 @@
 """Workers give what one process gives, within 1e-4 in fp32."""
 
+import functools
 from dataclasses import replace
 
 import folder_paths
@@ -15,6 +16,7 @@ from slipstream.runtime.models.registry import FAMILIES
 from slipstream.runtime.models.shard_plan import PerToken, ShardPlan
 from support import patches
 from support.models import auto_cache, cache_dit, empty_latent, learning, sample, teacache
+from support.workers import in_workers
 from support.workers.loading import alone, assert_close, spread, workers_of
 
 pytestmark = pytest.mark.usefixtures("two")
@@ -50,6 +52,12 @@ def job(model, extras=None, steps=3, side=SIDE, tokens=7, **options):
     return sample(model, steps, latent, **{"cfg": 2.0, **text, **options})
 
 
+@functools.cache
+def in_one_process(variant, steps=3):
+    kind, extras = VARIANTS[variant]
+    return job(alone(kind), extras, steps)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
     ("options", "layout"),
@@ -62,7 +70,7 @@ def job(model, extras=None, steps=3, side=SIDE, tokens=7, **options):
 )
 def test_two_ranks(variant, options, layout):
     kind, extras = VARIANTS[variant]
-    ours, expected = job(spread(kind, **options), extras), job(alone(kind), extras)
+    ours, expected = job(spread(kind, **options), extras), in_one_process(variant)
     assert_close(ours, expected)
     assert ours.run["parallel"]["layout"] == layout
     assert ours.blocks == 0 < ours.run["blocks_run"]  # none in this process
@@ -83,8 +91,23 @@ def test_two_ranks(variant, options, layout):
 def test_four_ranks(four, variant, options, layout):
     kind, extras = VARIANTS[variant]
     ours = job(spread(kind, four, **options), extras, 2)
-    assert_close(ours, job(alone(kind), extras, 2))
+    assert_close(ours, in_one_process(variant, 2))
     assert ours.run["parallel"]["layout"] == layout
+
+
+@pytest.mark.parametrize("layout", ["ulysses", "ring"])
+@pytest.mark.parametrize(
+    ("kind", "layer", "shares"),
+    [("wan", "blocks.1.ffn.0", [37, 38]), ("flux", "double_blocks.1.img_mlp.0", [12, 13])],
+)
+def test_each_rank_computes_only_its_share_of_the_tokens(kind, layer, shares, layout):
+    """Ranks that each computed everything would give the same results, and no speed."""
+    model = spread(kind, layout=layout)
+    job(model, steps=1)
+    run = model.model.remote.workers.run
+    run(functools.partial(in_workers.watch_tokens, layer=layer), 60)
+    job(model, steps=1)
+    assert sorted(run(in_workers.tokens_seen, 60)) == shares
 
 
 def test_the_ksampler_node_with_an_object_patch():
@@ -166,6 +189,8 @@ def apart(executor, model, conds, *args):
     ]
 
 
+@pytest.mark.thorough(cache="teacache on the cpu", variant="vace")
+@pytest.mark.thorough(cache="teacache on the cpu", variant="wan 2.2 5b")
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize(
     ("variant", "options"),
@@ -204,7 +229,7 @@ def test_auto_cache(cfg_parallel):
         for m in (spread("wan", cfg_parallel=cfg_parallel), alone("wan"))
     )
     assert ours.reused_steps == expected.reused_steps != []
-    assert_close(ours, expected, 1e-3)
+    assert_close(ours, expected)
 
 
 def test_both_experts_share_one_pool():
@@ -244,4 +269,4 @@ def test_a_profile_is_learned_and_applied(cfg_parallel, tmp_path, monkeypatch):
     ours, expected = (job(auto_cache(m, 2, "p"), steps=8) for m in (model, alone("wan")))
     assert ours.reused_steps == expected.reused_steps
     assert "(profile 'p'" in ours.message and len(ours.reused_steps) == 4
-    assert_close(ours, expected, 1e-3)
+    assert_close(ours, expected)

@@ -9,9 +9,10 @@ from slipstream.nodes.encode_cache import EncodeCache
 from slipstream.nodes.parallel import parallel_vae_loader
 from slipstream.nodes.parallel.parallel_vae_loader import ParallelVAELoader
 from slipstream.runtime.parallel.host.workers import Workers
+from support.graphs import ended
 from support.models import sample
 from support.patches import seeded
-from support.workers.loading import spread, workers_of
+from support.workers.loading import processes_of, spread, workers_of
 from support.workers.vaes import decoded, encoded, spread_vae, vae_file, whole_vae
 
 
@@ -77,6 +78,14 @@ def test_it_shares_the_models_workers_and_survives_unloading(two):
     comfy.model_management.unload_all_models()
     assert torch.equal(decoded(vae), first)
     assert set(workers_of()) == before
+
+
+def test_it_survives_a_killed_worker(two):
+    vae = spread_vae("wan")
+    first, worker = decoded(vae), processes_of(spread("wan"))[0]
+    worker.kill()
+    assert ended([worker])
+    assert torch.equal(decoded(vae), first)
 
 
 def test_with_the_encode_cache(two, ranks_used):

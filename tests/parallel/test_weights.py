@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import comfy.model_management
 import nodes
@@ -80,6 +80,18 @@ def with_the_last_bit_changed(executor, x, *args, **kwargs):
     return executor(x.nextafter(2 * x), *args, **kwargs)
 
 
+LORAS = (lambda model: model, patches.lora, partial(patches.lora, strength=0.3))
+
+
+@cache
+def int8_in_one_process(patch):
+    """Returns the result, and twice what a change of the input's last bit does to it."""
+    path = quantised_file("wan_2_heads", "int8")
+    model = patch(nodes.UNETLoader().load_unet(path.name, "default")[0])
+    expected = job(model)
+    return expected, 2 * job(patches.wrapped(model, with_the_last_bit_changed)).error(expected)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"layout": "ulysses"}, {"layout": "ulysses", "weights": "sharded"}, {"cfg_parallel": True}],
@@ -87,18 +99,17 @@ def with_the_last_bit_changed(executor, x, *args, **kwargs):
 )
 def test_int8_differs_only_as_one_process_does_from_itself(options):
     """Rounding activations magnifies a last bit, and that bit depends on the CPU's kernels."""
-    path = quantised_file("wan_2_heads", "int8")
-    ours, theirs = loaded(path, **options), nodes.UNETLoader().load_unet(path.name, "default")[0]
-    results = []
-    for patch in (lambda model: model, patches.lora, partial(patches.lora, strength=0.3)):
-        result, expected = job(patch(ours)), job(patch(theirs))
-        bound = 2 * job(patches.wrapped(patch(theirs), with_the_last_bit_changed)).error(expected)
+    ours, results = loaded(quantised_file("wan_2_heads", "int8"), **options), []
+    for patch in LORAS:
+        result, (expected, bound) = job(patch(ours)), int8_in_one_process(patch)
         assert result.error(expected) < bound
         assert all(other.error(expected) > bound for other in results)  # a lost LoRA would show
         results.append(result)
     assert job(ours).equals(results[0])
 
 
+@pytest.mark.thorough(kind="flux_3_heads", storage="Q8_0")
+@pytest.mark.thorough(kind="wan_2_heads", storage="Q4_0")
 @pytest.mark.parametrize("weights", ["replicated", "sharded"])
 @pytest.mark.parametrize("storage", ["Q8_0", "Q4_0"])
 @pytest.mark.parametrize("kind", ["flux_3_heads", "wan_2_heads"])

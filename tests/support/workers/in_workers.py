@@ -35,6 +35,17 @@ def blocks_gathered(worker):
     return len(seen), sum(seen)
 
 
+def watch_tokens(worker, layer):
+    network = _last_loaded(worker).patcher.model.diffusion_model
+    network.get_submodule(layer).register_forward_pre_hook(
+        lambda _, inputs: setattr(worker, "tokens", inputs[0].shape[-2])
+    )
+
+
+def tokens_seen(worker):
+    return worker.tokens
+
+
 def count_split_attention(worker):
     from comfy.ldm.modules.attention import REGISTERED_ATTENTION_FUNCTIONS as backends
 

@@ -46,14 +46,27 @@ def alone(kind, weight_dtype="default", seed=0):
 
 def spread(kind, devices="cpu,cpu", weight_dtype="default", seed=0, **options):
     name = model_file(kind, seed).name
-    return SequenceParallelLoader.execute(name, weight_dtype, devices, **options)[0]
+    model = SequenceParallelLoader.execute(name, weight_dtype, devices, **options)[0]
+    assert hasattr(model.model, "remote"), "a plain model would equal one process trivially"
+    return model
 
 
 def workers_of(pid=None):
     """The live workers that this process started."""
-    children = psutil.Process(pid or os.getpid()).children()
-    alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in alive if "start_worker.py" in " ".join(child.cmdline())]
+
+    def children(parent, word):
+        alive = [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+        return [child for child in alive if word in " ".join(child.cmdline())]
+
+    host = psutil.Process(pid or os.getpid())
+    forked = [each for server in children(host, "forkserver") for each in children(server, "")]
+    return children(host, "start_worker.py") + forked
+
+
+def processes_of(model):
+    """Returns the workers that hold this model, by rank."""
+    children = model.model.remote.workers.executor._processes
+    return [psutil.Process(child._process.pid) for child in children]
 
 
 def assert_close(ours, expected, tolerance=1e-4):
