@@ -1,9 +1,12 @@
-"""The loader's workers on two hosts, through a real ComfyUI server."""
+"""The loader's workers on two hosts, through a real ComfyUI server.
+
+Workers take long to start, so the tests are in an order in which most find them running.
+"""
 
 import shutil
 import time
 from contextlib import contextmanager
-from itertools import count
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -71,77 +74,54 @@ def own(cluster, pytestconfig):
         yield server
 
 
-@pytest.fixture
-def queue(own, tmp_path):
-    folders = (tmp_path / str(number) for number in count())
+@pytest.fixture(scope="module")
+def queue(own, tmp_path_factory):
 
     def run(prompt, listener=None):
-        folder = next(folders)
+        folder = tmp_path_factory.mktemp("run")
         result = run_prompt(own.client, prompt, folder, 240, listener, every_node=False)
         return load_file(next(folder.glob("*.latent")))["latent_tensor"], result, folder
 
     return run
 
 
-def test_every_layout_and_weights_mode_plain_and_cached(cluster, queue):
-    cases = [
-        ({}, "Ring 2"),
-        ({"cache": "Cache-DiT"}, "Ring 2"),
-        ({"cache": "Auto Cache"}, "Ring 2"),
-        ({"cfg": 3.0}, "CFG 2"),
-        ({"layout": "ulysses"}, "Ulysses 2"),
-        ({"weights": "sharded", "cache": "Cache-DiT"}, "Ring 2"),
-        ({"weights": "tensor_parallel"}, "Tensor 2"),
-    ]
-    expected = [queue(graph("auto", **options))[0] for options, _ in cases]
-    for (options, layout), latent in zip(cases, expected, strict=True):
-        ours, result, _ = queue(graph(RAY, **options))
-        torch.testing.assert_close(ours, latent, rtol=0, atol=1e-4)
-        (run,) = result["runs"]
-        assert run["parallel"]["layout"] == layout
-        assert run["parallel"]["devices"] == ["cpu on 10.77.0.1", "cpu on 10.77.0.2"]
-        assert (run["calls_reused"] > 0) == ("cache" in options)
-    assert len(cluster.head.actors()) == len(cluster.other.actors()) == 1
+def pictures(queue, devices):
+    _, result, folder = queue(
+        graph(devices)
+        | {
+            "vae": node("SlipstreamParallelVAELoader", vae_name=vae_file("wan"), devices=devices),
+            "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
+            "pictures": node("SaveImage", images=["decode", 0], filename_prefix="p"),
+        }
+    )
+    return result_frames(result, folder)
 
 
-def test_the_vae_shares_the_workers_and_unloading_releases_them(cluster, own, queue):
-    def pictures(devices):
-        _, result, folder = queue(
-            graph(devices)
-            | {
-                "vae": node(
-                    "SlipstreamParallelVAELoader", vae_name=vae_file("wan"), devices=devices
-                ),
-                "decode": node("VAEDecode", samples=["sampler", 0], vae=["vae", 0]),
-                "pictures": node("SaveImage", images=["decode", 0], filename_prefix="p"),
-            }
-        )
-        return result_frames(result, folder)
-
-    ours = pictures(RAY)
-    assert len(cluster.other.actors()) == 1
-    own.client.request("POST", "/free", json={"unload_models": True})
-    wait_until(lambda: not cluster.head.actors() + cluster.other.actors(), 30)
-    assert psnr(ours, pictures(RAY)) == float("inf")  # the same loaders, on new workers
-    assert psnr(ours, pictures("auto")) > 60
+CASES = [
+    ({}, "Ring 2"),
+    ({"cache": "Cache-DiT"}, "Ring 2"),
+    ({"cache": "Auto Cache"}, "Ring 2"),
+    ({"cfg": 3.0}, "CFG 2"),
+    ({"layout": "ulysses"}, "Ulysses 2"),
+    ({"weights": "sharded", "cache": "Cache-DiT"}, "Ring 2"),
+    ({"weights": "tensor_parallel"}, "Tensor 2"),
+]
 
 
-@pytest.mark.parametrize("harm", [pytest.param("killed", marks=pytest.mark.thorough), "cut off"])
-def test_a_host_that_is_lost_in_mid_step(cluster, own, queue, harm):
-    expected, harmed_at = queue(graph("auto"))[0], []
+@pytest.fixture(scope="module", autouse=True)
+def alone(queue):
+    """The results without workers. They come first, since such a prompt releases any workers."""
+    latents = [queue(graph("auto", **options))[0] for options, _ in CASES]
+    return SimpleNamespace(latents=latents, pictures=pictures(queue, "auto"))
 
-    def meddle(kind, data):
-        if kind == "progress" and not harmed_at:
-            cluster.other.kill() if harm == "killed" else cluster.other.set_link("down")
-            harmed_at.append(time.monotonic())
 
-    with pytest.raises(HarnessError, match=r"cpu on 10\.77\.0\.\d.* the next prompt starts new"):
-        queue(graph(RAY, steps=2000, timeout=10), meddle)
-    assert time.monotonic() - harmed_at[0] < 10 + 5  # the workers are stopped before it is told
-    with pytest.raises(HarnessError, match="needs 2 CPUs, and the Ray cluster has 1"):
-        queue(graph(RAY, timeout=10))
-    cluster.rejoin()
-    torch.testing.assert_close(queue(graph(RAY, timeout=10))[0], expected, rtol=0, atol=1e-4)
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [("ray", "needs 2 GPUs, and the Ray cluster has 0"), ("ray:cpu,cpu,cpu", "needs 3 CPUs")],
+)
+def test_too_few_devices(queue, devices, message):
+    with pytest.raises(HarnessError, match=message):
+        queue(graph(devices))
 
 
 @contextmanager
@@ -189,13 +169,42 @@ def test_a_host_that_differs_is_named(cluster, own, queue, path, make, message):
         queue(graph(RAY))
 
 
-@pytest.mark.parametrize(
-    ("devices", "message"),
-    [("ray", "needs 2 GPUs, and the Ray cluster has 0"), ("ray:cpu,cpu,cpu", "needs 3 CPUs")],
-)
-def test_too_few_devices(queue, devices, message):
-    with pytest.raises(HarnessError, match=message):
-        queue(graph(devices))
+def test_every_layout_and_weights_mode_plain_and_cached(cluster, queue, alone):
+    for (options, layout), latent in zip(CASES, alone.latents, strict=True):
+        ours, result, _ = queue(graph(RAY, **options))
+        torch.testing.assert_close(ours, latent, rtol=0, atol=1e-4)
+        (run,) = result["runs"]
+        assert run["parallel"]["layout"] == layout
+        assert run["parallel"]["devices"] == ["cpu on 10.77.0.1", "cpu on 10.77.0.2"]
+        assert (run["calls_reused"] > 0) == ("cache" in options)
+    assert len(cluster.head.actors()) == len(cluster.other.actors()) == 1
+
+
+def test_the_vae_shares_the_workers_and_unloading_releases_them(cluster, own, queue, alone):
+    ours = pictures(queue, RAY)
+    assert len(cluster.other.actors()) == 1
+    own.client.request("POST", "/free", json={"unload_models": True})
+    wait_until(lambda: not cluster.head.actors() + cluster.other.actors(), 30)
+    assert psnr(ours, pictures(queue, RAY)) == float("inf")  # the same loaders, on new workers
+    assert psnr(ours, alone.pictures) > 60
+
+
+@pytest.mark.parametrize("harm", [pytest.param("killed", marks=pytest.mark.thorough), "cut off"])
+def test_a_host_that_is_lost_in_mid_step(cluster, own, queue, alone, harm):
+    expected, harmed_at = alone.latents[0], []
+
+    def meddle(kind, data):
+        if kind == "progress" and not harmed_at:
+            cluster.other.kill() if harm == "killed" else cluster.other.set_link("down")
+            harmed_at.append(time.monotonic())
+
+    with pytest.raises(HarnessError, match=r"cpu on 10\.77\.0\.\d.* the next prompt starts new"):
+        queue(graph(RAY, steps=2000, timeout=10), meddle)
+    assert time.monotonic() - harmed_at[0] < 10 + 5  # the workers are stopped before it is told
+    with pytest.raises(HarnessError, match="needs 2 CPUs, and the Ray cluster has 1"):
+        queue(graph(RAY, timeout=10))
+    cluster.rejoin()
+    torch.testing.assert_close(queue(graph(RAY, timeout=10))[0], expected, rtol=0, atol=1e-4)
 
 
 def test_a_killed_server_releases_the_workers(cluster, own, queue):
