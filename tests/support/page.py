@@ -6,6 +6,7 @@ SETTINGS = {
     "Comfy.Minimap.Visible": False,
     "Comfy.EnableWorkflowViewRestore": True,
     "Comfy.ColorPalette": "dark",
+    "LiteGraph.Canvas.MaximumFps": 10,  # Without a GPU, each frame of the canvas is costly.
 }
 
 
@@ -60,8 +61,19 @@ class ComfyPage:
                 app.queuePrompt(0);
             })"""
         )
-        self.page.wait_for_timeout(300)
-        return self.server.client.get(f"/history/{prompt_id}")[prompt_id]
+        # The server announces the end just before it files the history.
+        while not (history := self.server.client.get(f"/history/{prompt_id}")):
+            self.page.wait_for_timeout(20)
+        self.wait_until_drawn()
+        return history[prompt_id]
+
+    def wait_until_drawn(self):
+        self.page.evaluate(
+            """async () => {
+                app.canvas.draw(true, true);
+                for (let i = 0; i < 3; i++) await new Promise(requestAnimationFrame);
+            }"""
+        )
 
     def reload(self):
         self.page.reload()
@@ -108,7 +120,7 @@ class ComfyPage:
             }""",
             [kind, scale],
         )
-        self.page.wait_for_timeout(400)
+        self.wait_until_drawn()
 
     def screenshot(self, name):
         if self._screenshots:

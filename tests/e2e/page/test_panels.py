@@ -58,25 +58,35 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
 
 
 @pytest.mark.classic_is_enough
-def test_every_template_opens_from_the_browser(comfy, server):
+def test_every_template_opens_from_the_browser(comfy, server, thorough):
     assert sorted(FILES.values()) == sorted(path.stem for path in WORKFLOWS.glob("*.json"))
-    for title, name in FILES.items():
-        path = WORKFLOWS / f"{name}.json"
+    dialog = comfy.page.get_by_role("dialog")
+
+    def browse():
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
-        dialog = comfy.page.get_by_role("dialog")
         dialog.get_by_text("slipstream", exact=True).first.click()
         cards = dialog.locator("[data-testid^=template-workflow-]")
         expect(cards.first).to_contain_text("FLUX with Auto Cache")
+
+    browse()
+    for title in FILES:
         card = dialog.get_by_test_id(f"template-workflow-{title}")
-        card.scroll_into_view_if_needed()
+        card.evaluate("(card) => card.scrollIntoView()")
         expect(card.locator("img").first).not_to_have_js_property("naturalWidth", 0)
-        comfy.screenshot("templates")
-        card.click()
-        expect(dialog).to_have_count(0)
-        comfy.page.wait_for_function(
-            "(name) => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",
-            arg=title,
-        )
+    comfy.screenshot("templates")
+    for index, (title, name) in enumerate(FILES.items()):
+        path = WORKFLOWS / f"{name}.json"
+        if index == 0 or thorough:
+            if index:
+                browse()
+            dialog.get_by_test_id(f"template-workflow-{title}").click()
+            expect(dialog).to_have_count(0)
+            comfy.page.wait_for_function(
+                "(name) => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",
+                arg=title,
+            )
+        else:  # The dialog takes seconds to open, so this fetches what its card would.
+            comfy.load(server.client.get(f"/api/workflow_templates/slipstream/{title}.json"))
         # The page and comfy-cli must read the same values from the file.
         expected = to_prompt(read_workflow(path), server.client.object_info)
         found = comfy.prompt()
@@ -91,7 +101,9 @@ def test_every_template_opens_from_the_browser(comfy, server):
 
 
 def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
-    comfy.load(demo("flux_cache_dit", 28))
+    workflow = demo("flux_cache_dit", 28)
+    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 16  # so that it lasts
+    comfy.load(workflow)
     comfy.look_at(REPORT)
     comfy.panel(REPORT).evaluate(
         """(panel) => { window.barCounts = new Set(); new MutationObserver(() =>
