@@ -13,6 +13,7 @@ from slipstream.harness.graphs.edits import overridden
 from slipstream.harness.host import PACK_ROOT
 from slipstream.harness.server import running_server
 from slipstream.harness.workflow import read_workflow, to_prompt
+from support.graphs import small_batches
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +50,8 @@ def example(server):
     def load(name, *overrides):
         info = server.client.object_info
         workflow = read_workflow(PACK_ROOT / "workflows" / f"{name}.json")
-        return overridden(on_demo_models(to_prompt(workflow, info)), overrides, info)
+        with small_batches():
+            return overridden(on_demo_models(to_prompt(workflow, info)), overrides, info)
 
     return load
 
@@ -60,9 +62,10 @@ def run_json(server, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(workflow, *flags):
-        code = run_command(
-            ["run", str(workflow), "--url", server.client.url, "--json", *map(str, flags)]
-        )
+        with small_batches():
+            code = run_command(
+                ["run", str(workflow), "--url", server.client.url, "--json", *map(str, flags)]
+            )
         return code, json.loads(capsys.readouterr().out)
 
     return run

@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from environments import install_matrix
+from slipstream.harness.demo.swap import MODELS
 from slipstream.harness.host import PACK_ROOT, Host
 from slipstream.harness.server import ServerOptions, running_server
 from support.graphs import WORKFLOWS, offline_comfy_cli
@@ -82,7 +83,7 @@ def test_git_clone_into_custom_nodes(repository, comfyui, pytestconfig):
     assert_serves_the_pack(comfyui, pytestconfig.host.python, repository.name)
 
 
-def test_no_way_of_installing_harms_an_old_environment(pytestconfig, tmp_path):
+def test_no_way_of_installing_harms_an_old_environment(pytestconfig, tmp_path, thorough):
     """It links to our own torch and other libraries, to spare their download."""
     venv.create(tmp_path / "env", symlinks=os.name != "nt")
     python = tmp_path / "env" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -91,7 +92,9 @@ def test_no_way_of_installing_harms_an_old_environment(pytestconfig, tmp_path):
         if not path.name.lower().startswith(NOT_BORROWED):
             (packages / path.name).symlink_to(path, path.is_dir())
     run(python, "-m", "pip", "install", "--no-compile", *install_matrix.OLD_LIBRARIES)
-    found = install_matrix.check_installs(python, pytestconfig.host.root, tmp_path)
+    # Workers take long to start, and no stage installs a library that they need.
+    without_workers = () if thorough else ("line by line", "README")
+    found = install_matrix.check_installs(python, pytestconfig.host.root, tmp_path, without_workers)
     assert "cachetools>=5.3, and it is not installed" in found["nothing"]["Per-Image Encode Cache"]
     assert found["line by line"]["Per-Image Encode Cache"] == "works"
     assert "transformers==4.57.3" in found["line by line"]["Apply Cache-DiT"]
@@ -101,7 +104,7 @@ def test_no_way_of_installing_harms_an_old_environment(pytestconfig, tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
-def test_an_installed_command_links_the_pack_and_runs_the_demo_offline(
+def test_an_installed_command_links_the_pack_and_runs_a_workflow(
     repository, comfyui, scripts, tmp_path, route
 ):
     source = f"git+{repository.as_uri()}"
@@ -125,29 +128,13 @@ def test_an_installed_command_links_the_pack_and_runs_the_demo_offline(
     assert "already" in run(scripts / "slipstream", "link", comfyui, **outside)
     if route == "wheel":
         assert_serves_the_pack(comfyui, scripts / "python", "slipstream")
-    environment.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
-    printed = run(
-        scripts / "slipstream",
-        "demo",
-        "--comfyui",
-        comfyui,
-        "--rounds",
-        1,
-        "--output",
-        "demo",
-        **outside,
-    )
-    assert "Could not download the real weights" in printed
-    assert "wan_teacache" in printed
-    assert (tmp_path / "demo" / "side_by_side.png").is_file()
-    run(
-        scripts / "slipstream",
-        "compare",
-        "demo/wan_teacache/uncached-1",
-        "demo/wan_teacache/cached-1",
-        "--require-skips",
-        **outside,
-    )
+    flags = ["--comfyui", comfyui, "--cpu", "--demo-models", "--output", "run"]
+    flags += ["--set", "KSampler.steps=8", "--set", "EmptySD3LatentImage.batch_size=1"]
+    workflow = comfyui / "custom_nodes" / "slipstream" / "workflows" / "flux_cache_dit.json"
+    run(scripts / "slipstream", "run", workflow, *flags, **outside)
+    run(scripts / "slipstream", "compare", "run", "run", "--require-skips", **outside)
+    models = comfyui / "custom_nodes" / "slipstream" / MODELS.relative_to(PACK_ROOT)
+    assert sorted(os.listdir(models)) == sorted(os.listdir(MODELS))
 
 
 def test_comfy_node_pack_leaves_out_tests_and_weights(repository, tmp_path):

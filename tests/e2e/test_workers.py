@@ -52,13 +52,41 @@ def queue(own, example):
     return run
 
 
+@pytest.mark.thorough(killed=True)
+@pytest.mark.parametrize("killed", [False, True], ids=["first", "after a killed worker"])
+def test_the_vae_in_a_workflow(own, example, tmp_path, killed):
+    """It comes first, since its run without workers would end any that are running."""
+
+    def pictures(folder, devices, seed):
+        small = (
+            "KSampler.steps=2",
+            "EmptyHunyuanLatentVideo.batch_size=1",
+            f"KSampler.seed={seed}",
+        )
+        prompt = example("wan_sequence_parallel", *small)
+        inputs = {"vae_name": vae_file("wan"), "devices": devices}
+        prompt[node_id(prompt, "DemoVAELoader")].update(
+            class_type="SlipstreamParallelVAELoader", inputs=inputs
+        )
+        return result_frames(run_prompt(own.client, prompt, tmp_path / folder), tmp_path / folder)
+
+    whole = pictures("whole", "auto", 1)
+    if killed:
+        pictures("first", "cpu,cpu", 2)
+        workers = workers_of(own.pid)
+        workers[0].kill()
+        assert ended(workers[:1])
+    assert psnr(whole, pictures("second", "cpu,cpu", 1)) > 60
+
+
 @pytest.mark.parametrize("name", ["flux_sequence_parallel", "wan_sequence_parallel"])
-def test_the_examples_on_two_cpu_ranks(own, example, tmp_path, name):
+def test_the_examples_on_two_cpu_ranks(server, own, example, tmp_path, name):
     frames, runs = [], []
     latent = "EmptySD3LatentImage" if "flux" in name else "EmptyHunyuanLatentVideo"
     small = ("KSampler.steps=12", f"{latent}.batch_size=1")
-    for folder, overrides in (("alone", ()), ("spread", [TWO_RANKS])):
-        result = run_prompt(own.client, example(name, *small, *overrides), tmp_path / folder)
+    # A prompt without workers would end those of `own`, and they take long to start.
+    for folder, host, overrides in (("alone", server, ()), ("spread", own, [TWO_RANKS])):
+        result = run_prompt(host.client, example(name, *small, *overrides), tmp_path / folder)
         frames.append(result_frames(result, tmp_path / folder))
         runs += result["runs"]
     assert runs[0]["parallel"] is None
@@ -94,28 +122,6 @@ def test_the_examples_with_sound_up_to_their_latents(own, kind, tmp_path):
     assert len(run["steps"]) == {"h3": 20, "ltx2": 8}[kind]
 
 
-def test_the_vae_in_a_workflow_and_after_a_killed_worker(own, example, tmp_path):
-    def pictures(folder, devices, seed):
-        small = (
-            "KSampler.steps=2",
-            "EmptyHunyuanLatentVideo.batch_size=1",
-            f"KSampler.seed={seed}",
-        )
-        prompt = example("wan_sequence_parallel", *small)
-        inputs = {"vae_name": vae_file("wan"), "devices": devices}
-        prompt[node_id(prompt, "DemoVAELoader")].update(
-            class_type="SlipstreamParallelVAELoader", inputs=inputs
-        )
-        return result_frames(run_prompt(own.client, prompt, tmp_path / folder), tmp_path / folder)
-
-    whole = pictures("whole", "auto", 1)
-    pictures("first", "cpu,cpu", 2)
-    workers = workers_of(own.pid)
-    workers[0].kill()
-    assert ended(workers[:1])
-    assert psnr(whole, pictures("second", "cpu,cpu", 1)) > 60
-
-
 SHARDED = (f"{LOADER}.weights=sharded",)
 TENSOR = (f"{LOADER}.weights=tensor_parallel", f"{LOADER}.unet_name=flux_3_heads_0.safetensors")
 
@@ -133,6 +139,7 @@ def test_an_interrupt_keeps_the_workers(own, queue, settings):
     assert {c.laddr.ip for c in sockets} == {"127.0.0.1"}
 
 
+@pytest.mark.thorough(harm=psutil.Process.suspend)  # tests/parallel freezes a worker too.
 @pytest.mark.parametrize(
     ("harm", "timeout", "message"),
     [
@@ -159,6 +166,7 @@ def test_a_lost_rank_fails_one_prompt(own, queue, harm, timeout, message, settin
     assert queue(6, None, *settings) == expected
 
 
+@pytest.mark.thorough  # tests/parallel does the same without a server.
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
 def test_a_rank_out_of_memory_fails_one_prompt(own, queue, example):
     expected, worker = queue(), workers_of(own.pid)[1]

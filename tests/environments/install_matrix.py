@@ -71,8 +71,9 @@ def by_the_messages(python, outcomes):
             run(*command)
 
 
-def probe(python, comfyui, pack):
-    printed = run(python, Path(__file__).with_name("probe.py"), comfyui, pack, cwd=pack.parent)
+def probe(python, comfyui, pack, with_workers):
+    script = [Path(__file__).with_name("probe.py"), comfyui, pack, *["workers"] * with_workers]
+    printed = run(python, *script, cwd=pack.parent)
     outcomes = json.loads(printed.split("OUTCOMES")[1])
     for node, outcome in outcomes.items():
         explains = node not in ALWAYS_WORK and outcome.startswith(f"RuntimeError: {node} needs")
@@ -80,7 +81,7 @@ def probe(python, comfyui, pack):
     return outcomes
 
 
-def check_installs(python, comfyui, folder):
+def check_installs(python, comfyui, folder, without_workers=()):
     """The outcomes after each way of installing. Only a node's own command may move diffusers."""
     ignore = shutil.ignore_patterns(".*", "tests", "*.safetensors", "__pycache__")
     pack = shutil.copytree(PACK_ROOT, folder / "custom_nodes" / "slipstream", ignore=ignore)
@@ -96,7 +97,7 @@ def check_installs(python, comfyui, folder):
         after = installed(python)
         changed = {name for name in before if after.get(name) != before[name]}
         assert changed <= ({"diffusers", "safetensors"} if stage == "messages" else set()), changed
-        found[stage] = probe(python, comfyui, pack)
+        found[stage] = probe(python, comfyui, pack, stage not in without_workers)
     return found
 
 

@@ -1,6 +1,6 @@
 """Run by an environment's own Python: starts ComfyUI's nodes and tries each of ours.
 
-probe.py COMFYUI PACK prints, as JSON, "works" or the error message for each node.
+probe.py COMFYUI PACK [workers] prints, as JSON, "works" or the error message for each node.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-comfyui, pack = map(Path, sys.argv[1:])
+comfyui, pack = map(Path, sys.argv[1:3])
 sys.path[:1] = [str(comfyui), str(pack.parent)]
 importlib.import_module("comfy.cli_args").args.cpu = True
 importlib.import_module("comfy.cli_args").args.use_pytorch_cross_attention = True
@@ -33,8 +33,11 @@ def sample(patched):
     return sampling.sample(patched, torch.zeros(1, 16, 8, 8), 12)
 
 
+plain = sample(model)
+
+
 def cache(node, **inputs):
-    error = (sample(execute(node, model, **inputs)) - sample(model)).norm() / sample(model).norm()
+    error = (sample(execute(node, model, **inputs)) - plain).norm() / plain.norm()
     assert (error == 0) if node == "StepTiming" else (0 < error < 0.3)
 
 
@@ -52,7 +55,7 @@ def loader():
             shared = execute(
                 "SequenceParallelLoader", "tiny.safetensors", "default", "cpu,cpu", layout
             )
-            torch.testing.assert_close(sample(shared), sample(model), atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(sample(shared), plain, atol=1e-3, rtol=1e-3)
 
 
 def outcome(trial, *args, **kwargs):
@@ -70,6 +73,7 @@ outcomes = {
     "Per-Step Timing": outcome(cache, "StepTiming"),
     "Apply Cache-DiT": outcome(cache, "CacheDiT", rdt=0.99, calibrator="taylorseer"),
     "Per-Image Encode Cache": outcome(encode_cache),
-    "Sequence-Parallel Loader": outcome(loader),
 }
+if "workers" in sys.argv[3:]:
+    outcomes["Sequence-Parallel Loader"] = outcome(loader)
 print("OUTCOMES", json.dumps(outcomes))

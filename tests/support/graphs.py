@@ -2,14 +2,21 @@
 
 import json
 import os
+from unittest import mock
 
 import psutil
 
-from slipstream.harness.demo.swap import SIZED_NODES
+from slipstream.harness.demo.swap import SIZED_NODES, SIZES
 from slipstream.harness.host import PACK_ROOT
 
 WORKFLOWS = PACK_ROOT / "workflows"
 SAMPLES = PACK_ROOT / "tests" / "samples"
+
+
+def small_batches():
+    """The demo samples many pictures at once to time them, which a test of wiring does not need."""
+    batches = {"flux": 2, "wan": 1}
+    return mock.patch.dict(SIZES, {k: SIZES[k] | {"batch_size": n} for k, n in batches.items()})
 
 
 def node_id(prompt, class_type):

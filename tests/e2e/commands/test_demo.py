@@ -1,12 +1,16 @@
 """The demo's pictures and figures. Its wall-clock targets are for the demo itself to show."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from PIL import Image
 
+from slipstream.harness.cli import run_command
+from slipstream.harness.commands import demo
 from slipstream.harness.demo import scenes
 from slipstream.harness.demo.comparison import REAL_CASES, TINY_CASES, compare_case, table
 from slipstream.harness.demo.picture import side_by_side
@@ -107,6 +111,23 @@ def test_run_takes_the_real_weights_for_a_picture_workflow_only(run_json):
     assert (code, result["runs"][0]["steps"][0]["sigma"]) == (0, pytest.approx(157.4, abs=0.1))
     code, result = run_json(workflows / "wan_auto_cache.json", "--pretrained", "eps")
     assert (code, "cannot stand in for Wan" in result["error"]) == (1, True)
+
+
+def test_offline_the_command_goes_on_with_the_tiny_models(server, monkeypatch, capsys, tmp_path):
+    case = replace(
+        TINY_CASES[0], overrides=("KSampler.steps=6", "EmptySD3LatentImage.batch_size=1")
+    )
+    monkeypatch.setattr(demo, "TINY_CASES", [case])
+    monkeypatch.setattr(demo, "running_server", lambda *_: nullcontext(server))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    assert run_command(["demo", "--rounds", "1", "--output", str(tmp_path / "demo")]) == 0
+    printed = capsys.readouterr().out
+    assert "Could not download the real weights" in printed
+    assert case.name in printed
+    assert (tmp_path / "demo" / "side_by_side.png").is_file()
+    sides = (str(tmp_path / "demo" / case.name / side) for side in ("uncached-1", "cached-1"))
+    assert run_command(["compare", *sides, "--require-skips"]) == 0
 
 
 def test_the_weights_stay_small():

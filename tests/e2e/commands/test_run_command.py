@@ -123,6 +123,8 @@ def test_a_dead_server(capsys):
     assert f"No ComfyUI answers at {url}" in capsys.readouterr().err
 
 
+@pytest.mark.thorough(name="flux_teacache")
+@pytest.mark.thorough(name="wan_cache_dit")
 @pytest.mark.parametrize(
     "name", ["flux_cache_dit", "flux_teacache", "wan_cache_dit", "wan_teacache"]
 )

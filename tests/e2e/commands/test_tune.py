@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from slipstream.harness.cli import run_command
-from support.graphs import SAMPLES, WORKFLOWS, ui_node
+from support.graphs import SAMPLES, WORKFLOWS, small_batches, ui_node
 
 SMALL = ("--demo-models", "--set", "KSampler.steps=16", "--set", "EmptySD3LatentImage.batch_size=1")
 
@@ -17,7 +17,8 @@ SMALL = ("--demo-models", "--set", "KSampler.steps=16", "--set", "EmptySD3Latent
 def command(server, capsys, tmp_path):
     def run(name, workflow, *flags):
         place = ("--url", server.client.url, "--output", str(tmp_path / name))
-        code = run_command([name, str(WORKFLOWS / workflow), *place, *map(str, flags)])
+        with small_batches():
+            code = run_command([name, str(WORKFLOWS / workflow), *place, *map(str, flags)])
         return code, "".join(capsys.readouterr())
 
     return run
