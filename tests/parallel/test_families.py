@@ -75,8 +75,9 @@ def test_ring_on_three_ranks(three, job, thorough):
 
 @quick_for(LAST_JOBS.values())
 @pytest.mark.parametrize("weights", ["sharded", "tensor_parallel"])
-def test_divided_weights_on_two_ranks(two, job, weights):
-    assert_same(job, two, ["plain", "TeaCache"], weights=weights)
+def test_divided_weights_on_two_ranks(two, job, weights, thorough):
+    # TeaCache's first steps are plain ones.
+    assert_same(job, two, ["plain"] * thorough + ["TeaCache"], weights=weights)
 
 
 @quick_for(LAST_JOBS[config] for config in ("Flux", "WAN21_T2V", "LTXAV", "MiniMaxH3"))

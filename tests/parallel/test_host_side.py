@@ -225,10 +225,11 @@ def test_a_worker_that_freezes_in_mid_run_fails_one_run(two):
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's memory")
 def test_a_worker_out_of_memory_fails_one_run(two):
     model = spread("flux")
+    model.model.remote.workers.close()  # Workers that have run other tests hold spare memory.
     expected, worker = sample(model, 2), processes_of(model)[1]
     worker.rlimit(psutil.RLIMIT_AS, [worker.memory_info().vms + 50_000_000] * 2)
     with pytest.raises(RuntimeError, match=r"rank . \(cpu\) .*memory"):
-        sample(model, 1, empty_latent(model, batch=2048, side=16))
+        sample(model, 1, empty_latent(model, batch=1024, side=16))
     assert sample(model, 2).equals(expected)
 
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from multiprocessing import forkserver
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from slipstream.runtime.parallel.transport import child
@@ -44,6 +45,8 @@ class ForkedWorker:
         self._watch.join(timeout)
 
     def poll(self):
+        if not psutil.pid_exists(self.pid):
+            self.wait()  # Its exit code is on the way from the fork server.
         return self.returncode
 
 
