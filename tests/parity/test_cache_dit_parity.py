@@ -92,6 +92,8 @@ def test_same_skips_and_outputs_as_enable_cache(family, cfg, case):
     )
     assert min(blocks) < max(blocks)
     assert [call["blocks_run"] for call in ours.calls] == blocks
-    torch.testing.assert_close(
-        model.model.process_latent_in(ours.latent), expected, rtol=0, atol=5e-4
-    )
+    # A calibrator extrapolates the two networks' rounding, and CFG multiplies it. Wan measured
+    # 2.5e-4 with TaylorSeer and 1.2e-4 with DMD, against 2.1e-5 with no calibrator.
+    bound = 5e-4 if family == "wan" and "calibrator" in settings else 2e-4
+    latent = model.model.process_latent_in(ours.latent)
+    torch.testing.assert_close(latent, expected, rtol=0, atol=bound)
