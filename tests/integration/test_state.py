@@ -67,6 +67,7 @@ def test_a_run_after_a_failure_inside_the_blocks(cached, model, failure):
     model.set_model_patch_replace(tripwire, "dit", "double_block", 1)
     patched = cached(model)
     expected = sample(patched)
+    assert expected.reused_steps  # Otherwise there is no state that the failure could leave.
     armed += [True, False, False]
     with pytest.raises(failure):
         sample(patched, seed=7)
@@ -94,6 +95,7 @@ def test_two_branches_keep_their_own_settings(cached, model):
 def test_the_later_of_two_caches_wins_and_says_so(model, earlier, later):
     both = sample(later(earlier(model)))
     assert both.equals(sample(later(model)))
+    assert both.reused_steps
     assert f"replaced the {sample(earlier(model)).run['cache']['name']}" in both.message
 
 

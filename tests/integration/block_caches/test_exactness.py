@@ -1,5 +1,7 @@
 """A skip restores what the blocks gave, and other nodes' patches survive."""
 
+from functools import cache
+
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -52,6 +54,13 @@ def test_a_skip_with_per_frame_timesteps(cached, dtype):
     assert_skips_restore(cached(model), dtype, noise_mask=mask)
 
 
+@cache
+def plain_and_patched(model, patch):
+    return sample(model, 4), sample(patch(model), 4)
+
+
+@pytest.mark.thorough(dtype=torch.bfloat16, model="wan")
+@pytest.mark.thorough(dtype=torch.bfloat16, ours_first=False)
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize(
     "patch", [patches.block_patch, patches.attention_override, patches.unet_wrapper, patches.lora]
@@ -60,14 +69,15 @@ def test_other_patches_survive(cached, model, patch, ours_first):
     def both(threshold):
         return patch(cached(model, *threshold)) if ours_first else cached(patch(model), *threshold)
 
-    expected = sample(patch(model), 4)
+    plain, expected = plain_and_patched(model, patch)
     assert sample(both([0.0]), 4).equals(expected)
     assert sample(both([1e-9]), 4).equals(expected)
     skipping = sample(both([]), 4)
     assert skipping.reused_steps
-    assert skipping.error(sample(cached(model), 4)) > 0.5 * expected.error(sample(model, 4)) > 0
+    assert skipping.error(sample(cached(model), 4)) > 0.5 * expected.error(plain) > 0
 
 
+@pytest.mark.thorough(dtype=torch.bfloat16, job="vace_with_frames")
 @pytest.mark.parametrize("job", ["controlnet", "vace_with_frames", "kontext"])
 def test_conditioning_between_blocks_survives(cached, dtype, job):
     kind, extras = JOBS[job]
@@ -97,4 +107,6 @@ def test_a_keyword_we_have_never_heard_of_arrives(cached, model):
 
 
 def test_keeping_tensors_on_the_cpu_changes_nothing(cached, model):
-    assert sample(cached(model, cache_device="cpu")).equals(sample(cached(model)))
+    on_the_cpu = sample(cached(model, cache_device="cpu"))
+    assert on_the_cpu.reused_steps
+    assert on_the_cpu.equals(sample(cached(model)))

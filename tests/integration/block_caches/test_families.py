@@ -1,6 +1,7 @@
 """Both block caches on a tiny model of every family, through core's KSampler."""
 
 import re
+from functools import cache
 
 import nodes
 import pytest
@@ -27,10 +28,10 @@ FORCED = {  # to skip steps 3 and 4 of 6
 TABLE = re.compile(r"(?<=<!-- support table -->\n).*?(?=\n<!-- end -->)", re.DOTALL)
 
 
-def through_ksampler(model, latent, positive, negative):
+def through_ksampler(model, steps, latent, positive, negative):
     journal.current_runs()
     with counting_blocks(model) as ran, torch.inference_mode():
-        settings = (0, 6, 3.0, "euler", "simple", positive, negative, {"samples": latent})
+        settings = (0, steps, 3.0, "euler", "simple", positive, negative, {"samples": latent})
         (result,) = nodes.KSampler().sample(model, *settings)
     return flat(result["samples"]), len(ran), next(iter(journal.current_runs()), None)
 
@@ -42,14 +43,21 @@ def assert_skips_restore(patched, job):
         torch.testing.assert_close(answer, answers[2], rtol=0, atol=1e-5)
 
 
+@cache
+def uncached(name, steps):
+    return through_ksampler(specimen_model(name), steps, **job_for(name))
+
+
 @every_model
 def test_every_family(cached, name):
     model, job = specimen_model(name), job_for(name)
-    plain, all_blocks, _ = through_ksampler(model, **job)
+    plain, all_blocks, _ = uncached(name, 6)
     assert plain.isfinite().all()
-    for threshold in (0.0, 1e-9):  # the second runs the whole cache, and never hits
-        assert torch.equal(through_ksampler(cached(model, threshold), **job)[0], plain)
-    skipping, blocks, run = through_ksampler(cached(model, **FORCED[cached]), **job)
+    assert torch.equal(through_ksampler(cached(model, 0.0), 1, **job)[0], uncached(name, 1)[0])
+    missing, _, run = through_ksampler(cached(model, 1e-9), 6, **job)
+    assert torch.equal(missing, plain)
+    assert "above_threshold" in {call["reason"] for step in run["steps"] for call in step["calls"]}
+    skipping, blocks, run = through_ksampler(cached(model, **FORCED[cached]), 6, **job)
     assert blocks == run["blocks_run"] < run["blocks_total"] == all_blocks
     assert 0 < (skipping - plain).norm() < plain.norm()
     assert_skips_restore(cached(model, **FORCED[cached]), job)

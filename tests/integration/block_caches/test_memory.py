@@ -56,10 +56,12 @@ def test_computing_a_step_holds_no_more_than_resting(node, expected):
     assert peak(node) - peak(lambda model: model) == expected
 
 
+@pytest.mark.thorough(dtype=torch.bfloat16)
 def test_memory_is_flat_in_the_steps(cached, wan):
     assert 0 < held_between_steps(cached(wan), 6) == held_between_steps(cached(wan), 60)
 
 
+@pytest.mark.thorough(dtype=torch.bfloat16)
 def test_nothing_is_held_after_fifty_runs(cached, wan):
     patched, latent = cached(wan), empty_latent(wan, side=SIDE, frames=1)
     gc.disable()  # reference counting alone must free them

@@ -60,6 +60,7 @@ CASES = {
 }
 
 
+@pytest.mark.thorough(dtype=torch.bfloat16)  # Which call continues which is the same in any type.
 @pytest.mark.parametrize("case", CASES)
 def test_error_is_of_the_batched_runs_kind(cached, dtype, case, request):
     kind, patch, job, streams = CASES[case]
