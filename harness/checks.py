@@ -1,25 +1,33 @@
 """Everything that CI runs: the linters, the tests, and some tests on the older ComfyUI."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from subprocess import PIPE, STDOUT
 
 import torch
 
+from .console import markdown_table
 from .host import DEFAULT_VERSION, PACK_ROOT, PINNED, pinned_copy
 from .links import link_folder
 
-# Without --thorough: what meets ComfyUI's own code, in one precision.
+# Without --thorough: what meets ComfyUI's own code, in one precision. Both block caches use
+# the same hooks, so a test that takes each in turn runs only with TeaCache.
 ON_OLDER_COMFYUI = (
     "not (bf16 or test_memory or test_compile or test_any_settings or test_auto_cache "
-    "or test_a_damaged or test_a_name_stays or test_profiles.py or test_any_sampler)"
+    "or test_a_damaged or test_a_name_stays or test_profiles.py or test_any_sampler "
+    "or test_second_job or test_profile_files or test_cfg_pp_samplers_gain or test_a_ramp "
+    "or test_spans_that_end or test_every_span or test_the_full_size_part or [cache_dit)"
     " or test_a_figure_comes_only"
 )
 # Without --thorough, the second device runs its own rules and a test or two of each node.
@@ -27,62 +35,120 @@ ON_SECOND = (
     "test_device_rules or test_the_main_job or test_speedup_1 or test_an_inpainting_mask "
     "or test_inpainting_and_img2img or test_auto_cache_computes_around or test_timing_changes"
 )
+# glibc otherwise returns each large tensor's pages, and a convolution takes a third longer.
+KEEP_FREED_MEMORY = f"glibc.malloc.trim_threshold={2**28}:glibc.malloc.mmap_threshold={2**25}"
+SLOWEST = 15  # how many tests the summary lists
+DURATION = re.compile(r"^([\d.]+)s (?:setup|call|teardown) .*$", re.MULTILINE)
 
 
-def _module(*command: str, cwd: Path = PACK_ROOT) -> bool:
-    return _command(" ".join(command), [sys.executable, "-m", *command], cwd)
+@dataclass(frozen=True)
+class Outcome:
+    title: str
+    passed: bool
+    output: str
+    wall_seconds: float
+    cpu_seconds: float | None  # None on Windows
 
 
-def _command(title: str, command: list[str], cwd: Path) -> bool:
-    """Whether it passes. Its output comes in one piece, since two commands run at a time."""
+def _run(title: str, *command: str, cwd: Path = PACK_ROOT) -> Outcome:
+    """Prints the command's output in one piece, since two commands run at a time."""
     environment = {**os.environ, "MYPY_CACHE_DIR": str(PACK_ROOT / ".mypy_cache")}
     environment.setdefault("OMP_NUM_THREADS", "1")
-    print(f"Running {title}", flush=True)
-    merged: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    result = subprocess.run(command, cwd=cwd, env=environment, **merged)
-    print(f"\n== {title}\n{result.stdout}", flush=True)
-    return result.returncode == 0
+    environment.setdefault("GLIBC_TUNABLES", KEEP_FREED_MEMORY)
+    print(f"Running {title}\n", end="", flush=True)
+    started, cpu = time.monotonic(), None
+    with subprocess.Popen(
+        command, cwd=cwd, env=environment, stdout=PIPE, stderr=STDOUT, text=True
+    ) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        if sys.platform != "win32":
+            # This counts the command's descendants too, except those that nothing waited for.
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            cpu = usage.ru_utime + usage.ru_stime
+    print(f"\n== {title}: {shlex.join(command[1:])}\n{output}", flush=True)
+    return Outcome(title, process.returncode == 0, output, time.monotonic() - started, cpu)
 
 
-def _import_layers() -> bool:
-    lint = [shutil.which("lint-imports", path=Path(sys.executable).parent) or "lint-imports"]
-    return _command("lint-imports", [*lint, "--no-cache"], PACK_ROOT)
+def _module(title: str, *command: str, cwd: Path = PACK_ROOT) -> Outcome:
+    return _run(title, sys.executable, "-m", *command, cwd=cwd)
 
 
-def _mypy() -> bool:
+def _import_layers() -> Outcome:
+    lint = shutil.which("lint-imports", path=Path(sys.executable).parent) or "lint-imports"
+    return _run("lint-imports", lint, "--no-cache")
+
+
+def _mypy() -> Outcome:
     # The checkout's name may not be a module's, and mypy then misses errors across packages.
     with tempfile.TemporaryDirectory() as scratch:
         link_folder(PACK_ROOT, Path(scratch, "slipstream"))
         for package in ("comfy", "comfy_execution"):
             link_folder(pinned_copy() / package, Path(scratch, package))
-        config = str(PACK_ROOT / "pyproject.toml")
-        return _module("mypy", "--config-file", config, "-p", "slipstream", cwd=Path(scratch))
+        config = ("--config-file", str(PACK_ROOT / "pyproject.toml"))
+        return _module("mypy", "mypy", *config, "-p", "slipstream", cwd=Path(scratch))
+
+
+def _groups(thorough: bool) -> list[Callable[[], Outcome]]:
+    """The longest come first, so that the short ones fill in and both cores end together."""
+    flags = ["-q", "-p", "no:cacheprovider", f"--durations={SLOWEST}", *["--thorough"] * thorough]
+
+    def pytest(title: str, *arguments: str) -> Callable[[], Outcome]:
+        return partial(_module, title, "pytest", *flags, *arguments)
+
+    fidelity = ("tests/e2e/test_fidelity.py", "tests/e2e/test_profiles.py")
+    page, install = "tests/e2e/page", "tests/e2e/test_install.py"
+    apart = (f"--ignore={path}" for path in (*fidelity, page, install))
+    on_older = ["tests/parity"] if thorough else ["-k", ON_OLDER_COMFYUI]
+    on_second = [] if thorough else ["-k", ON_SECOND]
+    on_cuda = pytest("CUDA", "--device=cuda", "tests/integration", "tests/gpu")
+    return [
+        *[on_cuda] * torch.cuda.is_available(),
+        pytest("in process", "tests/integration", "tests/parity", "tests/unit"),
+        pytest("end to end", "tests/e2e", *apart),
+        pytest("fidelity", *fidelity),
+        pytest("cluster", "tests/cluster"),
+        pytest("page", page),
+        pytest("parallel", "tests/parallel"),
+        pytest("install", install),
+        *(
+            pytest(f"ComfyUI {version}", f"--comfyui={version}", "tests/integration", *on_older)
+            for version in PINNED
+            if version != DEFAULT_VERSION
+        ),
+        pytest("second device", "--device=second", "tests/integration", *on_second),
+        _mypy,
+        _import_layers,
+        partial(_module, "ruff check", "ruff", "check"),
+        partial(_module, "ruff format", "ruff", "format", "--check"),
+    ]
+
+
+def _summary(outcomes: list[Outcome], wall_seconds: float) -> str:
+    timed = [(found, each.title) for each in outcomes for found in DURATION.finditer(each.output)]
+    timed.sort(key=lambda pair: -float(pair[0][1]))
+    slowest = [f"{found[0]} ({title})" for found, title in timed[:SLOWEST]]
+
+    def row(title: str, passed: bool, wall: float, cpu: float | None) -> list[str]:
+        times = f"{wall:.0f} s", f"{cpu:.0f} s" if cpu else "-"
+        return [title, *times, "passed" if passed else "FAILED"]
+
+    rows = [row(o.title, o.passed, o.wall_seconds, o.cpu_seconds) for o in outcomes]
+    cpu_seconds = sum(each.cpu_seconds or 0 for each in outcomes)
+    rows.append(row("all", all(each.passed for each in outcomes), wall_seconds, cpu_seconds))
+    table = markdown_table(["Group", "Wall", "CPU", "Result"], rows)
+    return "\n".join(["== The slowest tests", *slowest, "", table, ""])
 
 
 def main(arguments: list[str]) -> int:
     if arguments not in ([], ["--thorough"]):
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
-    pytest = partial(partial, _module, "pytest", "-q", "-p", "no:cacheprovider", *arguments)
-    in_process = ("tests/integration", "tests/parity")
-    slowest = ("tests/e2e/test_install.py", "tests/e2e/page")
-    on_older = in_process if arguments else ("tests/integration", "-k", ON_OLDER_COMFYUI)
-    older = [version for version in PINNED if version != DEFAULT_VERSION]
-    checks: list[Callable[[], bool]] = [
-        partial(_module, "ruff", "check"),
-        partial(_module, "ruff", "format", "--check"),
-        pytest("tests/e2e", *(f"--ignore={path}" for path in slowest)),  # the longest start first
-        pytest("tests/parallel"),
-        pytest(*in_process, "tests/unit"),
-        pytest(*slowest),
-        pytest("tests/cluster"),
-        _mypy,
-        *(pytest(f"--comfyui={version}", *on_older) for version in older),
-        _import_layers,
-        pytest("--device=second", "tests/integration", *([] if arguments else ["-k", ON_SECOND])),
-        *([pytest("--device=cuda", "tests/integration", "tests/gpu")] * torch.cuda.is_available()),
-    ]
+    started = time.monotonic()
     with ThreadPoolExecutor(2) as two_at_a_time:
-        passed = all(list(two_at_a_time.map(lambda check: check(), checks)))
+        outcomes = list(two_at_a_time.map(lambda group: group(), _groups(bool(arguments))))
+    print(_summary(outcomes, time.monotonic() - started))
+    passed = all(outcome.passed for outcome in outcomes)
     print("All checks passed." if passed else "Some checks FAILED; see above.")
     return int(not passed)
 
