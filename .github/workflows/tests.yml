@@ -22,6 +22,18 @@ jobs:
       # Root, since the cluster's test hosts are network namespaces.
       - run: sudo -E env "PATH=$PATH" bash .ci/run
 
+  thorough:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # This is `bootstrap.py test --thorough`, with a browser and the cluster's tools installed.
+      - run: sudo -E env "PATH=$PATH" bash .ci/run --thorough
+
   comfyui-master:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
