@@ -60,19 +60,24 @@ def assert_same(job, devices, variants, **settings):
 
 
 @every_job
-def test_ulysses_on_two_ranks(two, job):
-    assert_same(job, two, VARIANTS, layout="ulysses")
+def test_ulysses_on_two_ranks(two, job, thorough):
+    # Auto Cache works in the host and sees only latents, so one job of a class covers it.
+    is_last = job is LAST_JOBS[ZOO[job.model].config]
+    variants = VARIANTS if thorough or is_last else ["plain", "TeaCache", "Cache-DiT"]
+    assert_same(job, two, variants, layout="ulysses")
 
 
 @quick_for(LAST_JOBS.values())
-def test_ring_on_three_ranks(three, job):
-    assert_same(job, three, VARIANTS, layout="ring")
+def test_ring_on_three_ranks(three, job, thorough):
+    # The layout changes only attention, and test_same_results.py has each cache under Ring.
+    assert_same(job, three, VARIANTS if thorough else ["plain"], layout="ring")
 
 
 @quick_for(LAST_JOBS.values())
 @pytest.mark.parametrize("weights", ["sharded", "tensor_parallel"])
-def test_divided_weights_on_two_ranks(two, job, weights):
-    assert_same(job, two, ["plain", "TeaCache"], weights=weights)
+def test_divided_weights_on_two_ranks(two, job, weights, thorough):
+    # TeaCache's first steps are plain ones.
+    assert_same(job, two, ["plain"] * thorough + ["TeaCache"], weights=weights)
 
 
 @quick_for(LAST_JOBS[config] for config in ("Flux", "WAN21_T2V", "LTXAV", "MiniMaxH3"))
