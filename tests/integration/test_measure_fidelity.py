@@ -159,8 +159,12 @@ def test_the_figures_are_scikit_images():
 def test_the_samplers_cast_buffers_are_freed_before_decoding():
     buffers, seen = comfy.model_management.STREAM_CAST_BUFFERS, []
 
+    class Stream:
+        def synchronize(self):
+            pass
+
     def casts(executor, *args, **kwargs):
-        buffers[None] = torch.empty(1)
+        buffers[Stream()] = torch.empty(1)
         return executor(*args, **kwargs)
 
     vae = SimpleNamespace(
