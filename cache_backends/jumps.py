@@ -1,4 +1,6 @@
-"""Tells a switch of cfg from a ramp, which changes it a little on every step."""
+"""Tells a switch of cfg from a ramp, which changes it about as much on every step."""
+
+LEAST_JUMP = 0.05  # A change of under a twentieth is no more than a forecast's own error.
 
 
 class JumpCounter:
@@ -8,10 +10,10 @@ class JumpCounter:
         self._change = 0.0
 
     def count(self, value: object) -> int:
-        """The jumps so far, with `value` as the next evaluation's."""
+        """Returns the jumps so far, with `value` as the next evaluation's."""
         if isinstance(value, int | float):
-            change = 0.0 if self._value is None else abs(value - self._value)
-            # Under a twentieth is no more than a forecast's own error.
-            self._jumps += change > max(3 * self._change, 0.05 * abs(value))
+            change = 0.0 if self._value is None else value - self._value
+            surprise = min(abs(change), abs(change - self._change))
+            self._jumps += surprise > LEAST_JUMP * abs(value)
             self._value, self._change = value, change
         return self._jumps

@@ -20,6 +20,8 @@ from .policy import SIGNAL_SHARE, EvaluationSchedule, Request
 
 WINDOW = 4  # An estimate rests on this many real evaluations.
 KEPT_REQUESTS = 3  # This many skipped evaluations can still be computed afterwards.
+# Failures may take back this share of the saving. Past that, fewer steps would have done better.
+SPARE_SHARE = 0.5
 LARGEST_CORRECTION = (
     3.0  # It bounds the change of a velocity for each unit that the latent was off.
 )
@@ -32,25 +34,31 @@ class Forecaster:
         response: np.ndarray,
         budget: int,
         mask: torch.Tensor | None = None,
+        planned: list[int] | None = None,
     ) -> None:
-        """`mask` is the share of each latent value that the sampler is free to change."""
-        self._schedule, self._placement = schedule, Placement(schedule)
+        """`mask` is 1 where the sampler may change the latent. `planned` fixes the placement."""
+        self._schedule, self._placement = schedule, Placement(schedule, planned)
         self._rules = KrigingRules(progress(schedule), schedule.sigmas)
         self._alarm = Alarm(schedule, response, self._rules)
         self._debt = RecentDebt(response, schedule.scales, mask)
         self._skipped: deque[tuple[int, torch.Tensor, Request]] = deque(maxlen=KEPT_REQUESTS)
         self._left, self._has_failed_before = budget, False
+        self._spare = int(SPARE_SHARE * (np.count_nonzero(response[0, -1]) - budget))
         self._index = self._next_real = self._stretch_start = 0
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
         index = self._index
         self._index += 1
-        if index < self._next_real and not request.has_changed(x):
-            self._skipped.append((index, x.clone(), request))
+        if index < self._next_real:
             known = self._known()
             velocity = self._debt.forecast(index, known, self._rules.weights(known, [index])[0])
-            return self._schedule.denoised(index, x, velocity), Decision(Reason.FORECAST)
-        velocity, decision = self._compute(index, x, request)
+            shifted, decision = x + self._debt.shift(index), Decision(Reason.FORECAST)
+            request.skip(shifted, self._schedule.denoised(index, shifted, velocity))
+        if index < self._next_real and not request.has_changed:
+            self._skipped.append((index, x.clone(), request))
+        else:
+            self._debt.given[index] = self._debt.estimated[index] = 0
+            velocity, decision = self._compute(index, x, request)
         if index == len(self._schedule) - 1:
             velocity = self._debt.repaid(velocity)
         return self._schedule.denoised(index, x, velocity), decision
@@ -66,19 +74,22 @@ class Forecaster:
         self._left -= index == self._next_real
         if index in self._schedule.restarts:
             self._restart(index)
-        elif request.has_changed(x):
+        elif request.has_changed:
             reason = Reason.REQUEST_CHANGED
             self._compute_skipped(1)
             self._restart(index)
         else:
             miss, has_failed = self._test(index, velocity)
             if has_failed and self._skipped:
-                reason = Reason.FORECAST_MISSED
-                self._compute_skipped(KEPT_REQUESTS)
-                velocity, shift = self._evaluate(index, x, request)  # The debt has changed.
-                _, has_failed = self._test(index, velocity)
-                if self._has_failed_before:  # A second failure is no single switch.
-                    self._left *= 2
+                reason, has_failed = Reason.FORECAST_MISSED, False
+                if self._spare > len(self._skipped):
+                    self._spare -= len(self._skipped) + 1
+                    self._compute_skipped(KEPT_REQUESTS)
+                    velocity, shift = self._evaluate(index, x, request)  # The debt has changed.
+                    _, has_failed = self._test(index, velocity)
+                # A second failure is no single switch, so the rest of the run gets more.
+                more = min(self._left, self._spare) * self._has_failed_before
+                self._left, self._spare = self._left + more, self._spare - more
                 self._has_failed_before = True
             if has_failed:
                 self._restart(index)

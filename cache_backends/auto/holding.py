@@ -21,10 +21,12 @@ class Holder:
         index = self._index
         self._index += 1
         is_planned = index == self._next_real
-        if not is_planned and not request.has_changed(x):
+        if not is_planned:
             # The two differ only by the noise added since, which the velocity takes for signal.
             following = self._schedule.denoised(index, x, self._velocity)
-            return self._denoised.lerp(following, SIGNAL_SHARE), Decision(Reason.FORECAST)
+            request.skip(x, held := self._denoised.lerp(following, SIGNAL_SHARE))
+            if not request.has_changed:
+                return held, Decision(Reason.FORECAST)
         self._denoised = denoised = request.compute(x)
         self._velocity = self._schedule.velocity(index, x, denoised)
         self._left -= is_planned

@@ -2,6 +2,9 @@
 
 Each evaluation has a place on an axis along which velocities change about evenly (`progress`).
 The budget is spread over that axis in equal gaps, and spread again after each real evaluation.
+
+With few evaluations that axis is a bet, and a model on which it fails does better with plain fewer
+steps. There the evaluations stay near the sigmas of a shorter schedule (`cautious_positions`).
 """
 
 import math
@@ -13,6 +16,8 @@ from .policy import EvaluationSchedule
 LEAST_EVALUATIONS = 6
 # These shape `progress`. docs/benchmarks.md says on which models they were chosen.
 OFFSET, ENDING_WEIGHT, RANK_WEIGHT = 1.2, 0.5, 0.3
+BOLD_BUDGET = 9  # From this many evaluations on, the axis is followed fully.
+LOPSIDED = 1.6  # A shorter schedule is no rival if one of its gaps is this many times ours.
 
 
 def required_evaluations(schedule: EvaluationSchedule) -> list[int]:
@@ -21,10 +26,13 @@ def required_evaluations(schedule: EvaluationSchedule) -> list[int]:
     return sorted({0, len(schedule) - 1, *schedule.restarts, *before_restarts})
 
 
+def least_evaluations(schedule: EvaluationSchedule) -> int:
+    return LEAST_EVALUATIONS + max(0, len(required_evaluations(schedule)) - 2)
+
+
 def evaluation_budget(schedule: EvaluationSchedule, speedup: float) -> int:
     wanted = math.floor(len(schedule) / speedup + 1e-9)
-    least = LEAST_EVALUATIONS + len(required_evaluations(schedule)) - 2
-    return min(len(schedule), max(wanted, least))
+    return min(len(schedule), max(wanted, least_evaluations(schedule)))
 
 
 def progress(schedule: EvaluationSchedule) -> np.ndarray:
@@ -35,16 +43,53 @@ def progress(schedule: EvaluationSchedule) -> np.ndarray:
     """
     times = schedule.times.clip(max=1)
     signal = np.log(np.sqrt(1 - times) + OFFSET) / np.log(1 + 1 / OFFSET)
-    rank = np.unique(-schedule.sigmas.round(6), return_inverse=True)[1]
+    rank = schedule.ranks
+    if rank is None:
+        rank = np.unique(-schedule.sigmas.round(6), return_inverse=True)[1]
     steps = np.ptp(signal) * rank / max(1, rank.max())
     places = signal + ENDING_WEIGHT * (1 - times**0.25) + RANK_WEIGHT * steps
     return (places - places.min()) / (1 + ENDING_WEIGHT + RANK_WEIGHT)
 
 
+def positions_between(schedule: EvaluationSchedule, budget: int, bold: float) -> np.ndarray:
+    """Returns positions, from a shorter schedule's at `bold` 0 to those of even gaps at 1."""
+    count, places = len(schedule), progress(schedule)
+    ranks = np.arange(count)
+    axis = bold * places / places[-1] + (1 - bold) * ranks / (count - 1)
+    last = bold * (count - 1) + (1 - bold) * count * (budget - 1) / budget
+    positions = np.interp(np.linspace(0, np.interp(last, ranks, axis), budget), axis, ranks)
+    # One of the sampler's evaluations has room for only one of ours.
+    slots = np.maximum.accumulate(np.ceil(positions.round(2)) - ranks[:budget])
+    slots = slots.clip(max=count - budget) + ranks[:budget]
+    return positions.round(2).clip(slots - 0.75, slots)
+
+
+def cautious_positions(
+    schedule: EvaluationSchedule, response: np.ndarray, budget: int
+) -> np.ndarray | None:
+    """Returns positions between the sampler's sigmas, or None where fewer steps are no rival.
+
+    They are one where the sampler is of a higher order than euler, or where gaps of one and two
+    steps would be too uneven. They are none if their own gaps are lopsided, as under karras.
+    """
+    if budget >= BOLD_BUDGET:
+        return None
+    moves = response[0, 1:-1] / schedule.scales[1:, None]
+    is_first_order = np.allclose(np.tril(np.diff(moves, axis=0)), 0, atol=1e-4)
+    places, shorter = progress(schedule), positions_between(schedule, budget, 0)
+    gaps = np.diff(np.interp(shorter, np.arange(len(places)), places), append=places[-1])
+    is_lopsided = gaps.max() > LOPSIDED * places[-1] / (budget - 1)
+    if is_lopsided or (is_first_order and len(schedule) >= 2 * budget):
+        return None
+    bold = 1 if is_first_order else max(0.0, 2 * budget / BOLD_BUDGET - 1)
+    return positions_between(schedule, budget, bold)
+
+
 class Placement:
     """Spreads what is left of the budget evenly over what is left of the run."""
 
-    def __init__(self, schedule: EvaluationSchedule) -> None:
+    def __init__(self, schedule: EvaluationSchedule, planned: list[int] | None = None) -> None:
+        self._planned = planned and [*planned, len(schedule)]
         self._required = required_evaluations(schedule)
         places = progress(schedule)
         if (np.diff(places) < -1e-6).any():  # heunpp2 looks ahead and comes back.
@@ -57,6 +102,8 @@ class Placement:
 
     def next_after(self, index: int, left: int) -> int:
         """Returns the next real evaluation, with `left` to spend on those after `index`."""
+        if self._planned:
+            return next(planned for planned in self._planned if planned > index)
         ahead = [required for required in self._required if required > index]
         if left <= len(ahead):
             return ahead[0] if ahead else index + 1

@@ -35,6 +35,7 @@ class EvaluationSchedule:
     sigmas: np.ndarray
     scales: np.ndarray
     restarts: tuple[int, ...] = ()  # The conditioning changes at these evaluations.
+    ranks: np.ndarray | None = None  # They place evaluations that lie between a sampler's own.
 
     def __len__(self) -> int:
         return len(self.sigmas)
@@ -53,11 +54,18 @@ class EvaluationSchedule:
 class Request(Protocol):
     """One evaluation that the sampler asks for."""
 
+    @property
+    def has_changed(self) -> bool:
+        """After `compute` or `skip`, it tells if cfg, the prompts or a patch have changed."""
+
     def compute(self, x: torch.Tensor) -> torch.Tensor:
         """Runs the model, and returns the denoised latent's parts, stacked."""
 
-    def has_changed(self, x: torch.Tensor) -> bool:
-        """Tells whether the model is asked something else than before, as when cfg drops."""
+    def skip(self, x: torch.Tensor, forecast: torch.Tensor) -> None:
+        """Lets other nodes run on a forecast of what `compute` would give. That may follow."""
+
+    def at(self, sigma: float, scale: float) -> "Request":
+        """Returns the same request at another sigma."""
 
 
 class StepPolicy(Protocol):

@@ -48,11 +48,14 @@ class Bands:
         tracks = [(a + b).flatten(1) for a, b in zip(bands[::2], bands[1::2], strict=True)]
         return (tracks[0] if len(tracks) == 1 else torch.cat(tracks, dim=1)).view(*shape)
 
-    def sample(self, x: torch.Tensor) -> list[torch.Tensor]:
-        """Returns the same few values of each band every time, on the CPU."""
-        bands = self.split(x)
-        self._chosen = self._chosen or [self._choose(i, band) for i, band in enumerate(bands)]
-        return [band.flatten()[at].cpu() for band, at in zip(bands, self._chosen, strict=True)]
+    def sample(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the same few values every time, on the CPU: (tensors, values) for each band."""
+        rows = []
+        for bands in map(self.split, tensors):
+            self._chosen = self._chosen or [self._choose(i, band) for i, band in enumerate(bands)]
+            pairs = zip(bands, self._chosen, strict=True)
+            rows.append(torch.cat([band.flatten()[at] for band, at in pairs]))
+        return list(torch.stack(rows).cpu().split(list(map(len, self._chosen)), dim=1))
 
     def _choose(self, index: int, band: torch.Tensor) -> torch.Tensor:
         free = torch.arange(band.numel(), device=band.device)

@@ -15,13 +15,17 @@ run can be simulated on the coordinates, band by band:
    higher one. What they leave of the gain's variance is fresh noise at each evaluation.
 
 The remainder in the result is the plan's error. A local search picks the evaluations that leave
-the least.
+the least. With few steps it may also pick sigmas between the sampler's (`auto/own_sigmas.py`).
+
+A rough model, as one in bf16 or fp8 is, adds fresh noise to every answer. The plain run's noise
+cannot be had again, so it is taken out of the path, and each real velocity gets noise of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..auto.own_sigmas import can_refine, refined
 from ..auto.policy import EvaluationSchedule
 from .statistics import PathStatistics, square_root
 
@@ -29,21 +33,39 @@ LASTING_SPREAD = 0.4  # This share of the gain's variance keeps its sign from st
 JITTER = 1e-8  # As a share of the start latent's variance, this is about fp32's rounding.
 GOOD_ENOUGH = 3  # An error of under this many times the jitter is not worth lowering.
 SEARCH_WORK = 6e8  # The search ends by multiplications and not by a clock, so that plans repeat.
+MOST_TO_REFINE, DIVISIONS = 12, 3  # Up to this many evaluations, each step has this many sigmas.
 
 
 @dataclass(frozen=True)
 class EvaluationPlan:
-    real: tuple[int, ...]
+    real: tuple[float, ...]  # They are positions, with the sampler's own at the whole numbers.
+    positions: np.ndarray  # The mixes estimate the velocities at these.
     # mixes[n] holds after n real evaluations, and has the shape (bands, velocities, known tensors).
     mixes: list[np.ndarray]
     expected_misses: np.ndarray  # Each real velocity's forecast should miss by this share of it.
 
+    def on(self, positions: np.ndarray) -> "EvaluationPlan":
+        """Returns the plan with only the mixes for these of its positions."""
+        rows = np.resize(np.isin(self.positions, positions), self.mixes[0].shape[1])
+        return replace(self, positions=positions, mixes=[mix[:, rows] for mix in self.mixes])
+
 
 class Planner:
     def __init__(
-        self, statistics: PathStatistics, schedule: EvaluationSchedule, response: np.ndarray
+        self,
+        statistics: PathStatistics,
+        schedule: EvaluationSchedule,
+        response: np.ndarray,
+        is_steady: bool = True,
     ) -> None:
-        self._parts, self.evaluations = len(response), len(schedule)
+        """A run that is not steady has a change of cfg or patches, so it keeps to its sigmas."""
+        self.evaluations, smooth = len(schedule), statistics.without_noise()
+        is_fine = is_steady and len(schedule) <= MOST_TO_REFINE and can_refine(schedule)
+        extra = np.arange(DIVISIONS * (len(schedule) - 1)) / DIVISIONS if is_fine else np.zeros(0)
+        fine = refined(schedule, response, extra.tolist())
+        statistics = smooth.at_times(schedule.times, fine.schedule.times) if is_fine else smooth
+        schedule, response, self._positions = fine.schedule, fine.response, fine.positions
+        self._parts, self._count, self._roughness = len(response), len(schedule), statistics.noise()
         path = square_root(statistics.covariances())
         self._start, self._velocities = path[:, 0], path[:, 1:]
         self._weights = np.hstack(list(response)) / np.append(schedule.scales, 1)[:, None]
@@ -64,17 +86,19 @@ class Planner:
         for index, mix, size in zip(real, mixes, sizes, strict=False):
             error = mix[:, index, None] @ known[:, :size] - known[:, size, None]
             misses.append(np.linalg.norm(error) / (np.linalg.norm(known[:, size]) + 1e-30))
-        return EvaluationPlan(tuple(real.tolist()), mixes, np.array(misses))
+        return EvaluationPlan(
+            tuple(self._positions[real].tolist()), self._positions, mixes, np.array(misses)
+        )
 
     def error_of(self, plan: EvaluationPlan) -> float:
         """Returns the result's mean squared error under a plan, which may be another planner's."""
         known = self._first_known(1, len(plan.real))
-        for stage, index in enumerate([*plan.real, self.evaluations]):
+        for stage, index in enumerate([*np.searchsorted(self._positions, plan.real), self._count]):
             size = 1 + stage * self._parts
             mix = (self._weights[index] @ plan.mixes[stage])[:, None, None]
             target = self._both_halves(self._latents[:, [index]], known.shape[-1])
             error = (mix @ known[:, :, :size])[:, :, 0] - target
-            if index < self.evaluations:
+            if index < self._count:
                 self._evaluate(known, size, np.array([index]), error)
         return float((error**2).sum())
 
@@ -84,7 +108,8 @@ class Planner:
         shares = (places / max(1, budget - end) for end in (0, 0.5, 1))
         spacings = [share**power for share in shares for power in (0.5, 0.7, 1, 1.4)]
         self._work = 0.0
-        least, best = self._best(places + np.round(slack * np.array(spacings)).astype(int))
+        starts = places + np.round(slack * np.array(spacings))
+        least, best = self._best(np.searchsorted(self._positions, starts))
         while self._work < SEARCH_WORK and slack and least > GOOD_ENOUGH * self._jitter.sum():
             for neighbours in (self._shifted, self._relocated):
                 error, found = self._best(neighbours(best))
@@ -99,17 +124,19 @@ class Planner:
         """Returns the sets made by moving one evaluation, or all from one on, by one place."""
         moves = np.vstack([np.eye(len(real), dtype=int)[1:], np.tri(len(real), dtype=int).T[1:-1]])
         sets = real + np.vstack([moves, -moves])
-        return sets[(np.diff(sets) > 0).all(1) & (sets[:, -1] < self.evaluations)]
+        return sets[(np.diff(sets) > 0).all(1) & (sets[:, -1] < self._count)]
 
     def _relocated(self, real: np.ndarray) -> np.ndarray:
         """Returns the sets made by adding the most useful evaluation, and then removing any one."""
-        unused = np.setdiff1d(np.arange(self.evaluations), real)
+        unused = np.setdiff1d(np.arange(self._count), real)
         _, more = self._best(np.array([np.union1d(real, [index]) for index in unused]))
         return np.array([np.delete(more, place) for place in range(1, len(more))])
 
     def _best(self, sets: np.ndarray) -> tuple[float, np.ndarray]:
         errors, known = self._simulate(sets)
         self._work += 2 * known.size * known.shape[2]
+        # One of the sampler's evaluations has room for only one of ours.
+        errors[(np.diff(np.ceil(self._positions[sets])) == 0).any(1)] = np.inf
         return errors.min(), sets[errors.argmin()]
 
     def _simulate(self, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -121,7 +148,7 @@ class Planner:
             spanned = basis[:, :, :size]
             return vectors - ((spanned @ vectors[..., None]).swapaxes(2, 3) @ spanned)[:, :, 0]
 
-        for stage, indices in enumerate([*sets.T, np.full(len(sets), self.evaluations)]):
+        for stage, indices in enumerate([*sets.T, np.full(len(sets), self._count)]):
             while size < 1 + stage * self._parts:
                 new = remainder(remainder(known[:, :, size]))  # One pass would lose accuracy.
                 basis[:, :, size] = new / np.linalg.norm(new, axis=-1, keepdims=True)
@@ -153,8 +180,9 @@ class Planner:
             deviation[..., half : 2 * half] += gains[..., 1:] * error[..., half : 2 * half]
             deviation[..., 2 * half :] += gains.mean(-1, keepdims=True) * error[..., 2 * half :]
             noise = self._noise[:, part, indices] * (error**2).sum(-1)
-            deviation[..., -1 - size - part] = np.sqrt(noise + self._jitter[:, None])
-            velocity = self._velocities[:, part * self.evaluations + indices]
+            noise += self._roughness[:, indices] * (part == 0) + self._jitter[:, None]
+            deviation[..., -1 - size - part] = np.sqrt(noise)
+            velocity = self._velocities[:, part * self._count + indices]
             known[:, :, size + part] = self._both_halves(velocity, known.shape[-1]) + deviation
 
     @staticmethod

@@ -11,6 +11,7 @@ import torch
 
 from ..auto.debt import Debt
 from ..auto.forecast import Forecaster
+from ..auto.own_sigmas import AtOwnSigmas, Refinement, refined
 from ..auto.placement import evaluation_budget
 from ..auto.policy import EvaluationSchedule, Request
 from ..decision import Decision, Reason
@@ -26,12 +27,16 @@ class AnsweredRequest:
     """A request whose answer is known already."""
 
     answer: torch.Tensor
+    has_changed: bool = False
 
     def compute(self, x: torch.Tensor) -> torch.Tensor:
         return self.answer
 
-    def has_changed(self, x: torch.Tensor) -> bool:
-        return False
+    def skip(self, x: torch.Tensor, forecast: torch.Tensor) -> None:
+        raise AssertionError("A policy computes its first evaluation.")
+
+    def at(self, sigma: float, scale: float) -> Request:
+        return self
 
 
 class BandedDebt(Debt):
@@ -62,7 +67,7 @@ class BandedDebt(Debt):
         return self.mixed(self.owed(self._response[:, index].ravel(), slice(self.count)))
 
 
-class ProfilePolicy:
+class ProfilePolicy(AtOwnSigmas):
     def __init__(
         self,
         plan: EvaluationPlan,
@@ -73,10 +78,27 @@ class ProfilePolicy:
         changes: tuple[int, ...] | None,
     ) -> None:
         """`changes` are where the request changed in learning. With None, it never falls back."""
+        fine = refined(schedule, response, plan.real)
+        self.follower = PlanFollower(plan.on(fine.positions), fine, bands, mask, changes)
+        super().__init__(self.follower, fine)
+
+
+class PlanFollower:
+    """It works on the sampler's schedule with the plan's own sigmas in it."""
+
+    def __init__(
+        self,
+        plan: EvaluationPlan,
+        fine: Refinement,
+        bands: Bands,
+        mask: torch.Tensor | None,
+        changes: tuple[int, ...] | None,
+    ) -> None:
         self.fallback_cause = ""  # It is set once the default policy has taken over.
-        self._plan, self._schedule, self._response = plan, schedule, response
+        self._plan, self._schedule, self._response = plan, fine.schedule, fine.response
         self._bands, self._mask, self._changes = bands, mask, changes
-        self._debt = BandedDebt(response, plan.mixes[-1].shape[2], bands, mask)
+        self._positions = fine.positions
+        self._debt = BandedDebt(fine.response, plan.mixes[-1].shape[2], bands, mask)
         self._fallback: Forecaster | None = None
         self._index = self._stage = 0  # The stage is the number of real evaluations so far.
 
@@ -87,11 +109,16 @@ class ProfilePolicy:
             debt.estimated[..., :1] = self._plan.mixes[0]
         if self._fallback is not None:
             velocity, decision = self._by_default_policy(self._fallback, x, request)
-        elif index in self._plan.real or self._is_unforeseen(x, request):
+        elif self._positions[index] in self._plan.real:
             velocity, decision = self._compute(x, request)
         else:
-            debt.given[:, self._rows] = debt.estimated[:, self._rows]
+            shifted = x + debt.shift(index)
             velocity, decision = self._forecast(), Decision(Reason.FORECAST)
+            request.skip(shifted, self._schedule.denoised(index, shifted, velocity))
+            if self._is_unforeseen(request):
+                velocity, decision = self._compute(x, request)
+            else:
+                debt.given[:, self._rows] = debt.estimated[:, self._rows]
         if index == len(self._schedule) - 1:
             velocity = debt.repaid(velocity)
         self._index += 1
@@ -102,7 +129,7 @@ class ProfilePolicy:
         answer = request.compute(shifted)
         velocity = self._schedule.velocity(index, shifted, answer)
         sigma = f"sigma {self._schedule.sigmas[index]:.3g}"
-        if self._is_unforeseen(x, request):
+        if self._is_unforeseen(request):
             cause = f"cfg, the conditioning or a patch changed at {sigma}, unlike in learning"
             return self._fall_back(cause, x, answer)
         miss = self._miss(velocity[0], self._forecast()[0]) if index else None
@@ -119,10 +146,9 @@ class ProfilePolicy:
         self._debt.estimated[..., : self._debt.count] = self._plan.mixes[self._stage]
         return velocity, Decision(Reason.BUDGET, miss)
 
-    def _is_unforeseen(self, x: torch.Tensor, request: Request) -> bool:
-        if self._changes is None:
-            return False
-        return request.has_changed(x) and self._index not in self._changes
+    def _is_unforeseen(self, request: Request) -> bool:
+        index = np.ceil(self._positions[self._index])
+        return self._changes is not None and request.has_changed and index not in self._changes
 
     def _miss(self, velocity: torch.Tensor, forecast: torch.Tensor) -> float:
         pair = [velocity - forecast, velocity]

@@ -1,7 +1,7 @@
 """A profile: what was learned under each set of conditions, and which of that fits a run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
 from typing import Annotated
@@ -34,6 +34,7 @@ class Conditions:
     guidance: Statistic | None  # This is FLUX's own input.
     bands: PositiveInt
     parts: PositiveInt
+    steps: PositiveInt | None = field(default=None, compare=False)  # Older files do not tell.
 
     def misfit(self, run: "Conditions") -> tuple[int, str] | None:
         """Returns how many checks `run` passes before one fails, and that one in words."""
@@ -48,11 +49,7 @@ class Conditions:
                 (self.sampler, self.parts) == (run.sampler, run.parts),
                 f"with {self.sampler}, and this is {run.sampler}",
             ),
-            (
-                self._is_near(run),
-                f"on other sigmas ({len(self.times)} evaluations from t = {self.times[0]:.2f} to "
-                f"{self.end_time:.2f}): other steps, scheduler, shift or denoise",
-            ),
+            (self._is_near(run), self._other_schedule(run)),
             (self.restarts == run.restarts, "with other ranges for its prompts or ControlNets"),
             (
                 _is_alike(self.cfg, run.cfg) and (self.cfg == 1) == (run.cfg == 1),
@@ -67,6 +64,16 @@ class Conditions:
 
     def has_times_of(self, run: "Conditions") -> bool:
         return len(self.times) == len(run.times) and np.allclose(self.times, run.times, 0, 1e-5)
+
+    def _other_schedule(self, run: "Conditions") -> str:
+        if abs(self.times[0] - run.times[0]) > LARGEST_END_SHIFT:
+            return "with another denoise or start_at_step"
+        if abs(self.end_time - run.end_time) > LARGEST_END_SHIFT:
+            return "with another end_at_step"
+        if len(self.times) == len(run.times) or not run.steps:
+            return "with another scheduler or shift"
+        steps = self.steps or round(len(self.times) * run.steps / len(run.times))
+        return f"at {steps} steps, and this is {run.steps}"
 
     def _is_near(self, run: "Conditions") -> bool:
         ends = np.abs([self.times[0] - run.times[0], self.end_time - run.end_time])
@@ -101,6 +108,7 @@ class Trial:
     evaluations: PositiveInt
     pictures: PositiveInt
     psnr: Statistic | None  # It is the latent's, and None if these pictures had been learned from.
+    default_psnr: Statistic | None = None  # The default policy kept this, with the same budget.
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ A fast run evaluates the model at a latent that is off the plain path by e, and 
 then off by d. The gain of the model there is d.e / e.e.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class PathStatistics:
     # The sums of e.e, d.e and d.d have the shape (3, bands, parts, evaluations). The parts deviate
     # almost alike, and cfg_pp takes their difference, so part 1's d is what it adds to part 0's.
     deviations: np.ndarray
+    # For each band, it is the variance of the model's own noise, over that of a velocity's detail.
+    roughness: np.ndarray | None = None
 
     def __add__(self, other: "PathStatistics") -> "PathStatistics":
         return PathStatistics(
@@ -33,6 +35,20 @@ class PathStatistics:
             self.values + other.values,
             self.products + other.products,
             self.deviations + other.deviations,
+            self.roughness if other.roughness is None else other.roughness,
+        )
+
+    def noise(self) -> np.ndarray:
+        """Returns the variance of the model's own noise, as (bands, evaluations)."""
+        energies = self.products[0].diagonal()[1 : 1 + self.deviations.shape[-1]] / self.pictures
+        return np.outer(0 * self.values if self.roughness is None else self.roughness, energies)
+
+    def without_noise(self) -> "PathStatistics":
+        """The parts of a velocity are taken to share their noise."""
+        same = np.kron(np.ones([self.deviations.shape[2]] * 2), np.eye(self.deviations.shape[3]))
+        noise = np.tile(self.noise(), self.deviations.shape[2])[..., None] * same
+        return replace(
+            self, products=self.products - self.pictures * np.pad(noise, ((0, 0), (1, 0), (1, 0)))
         )
 
     def covariances(self) -> np.ndarray:
@@ -73,10 +89,10 @@ class PathStatistics:
         # An interpolated velocity is as uncertain as two ways of interpolating it differ.
         move, doubt = on_path(curve, 1), on_path(curve - weights(2), 0)
         variances = np.einsum("ij,bjk,ik->bi", doubt, self.products, doubt)
-        products = move @ self.products @ move.T + variances[..., None] * np.eye(len(move))
-        return PathStatistics(
-            self.pictures, self.values, products, self.deviations @ line.clip(0, 1).T
+        products = move @ self.products @ move.T + variances.clip(min=0)[..., None] * np.eye(
+            len(move)
         )
+        return replace(self, products=products, deviations=self.deviations @ line.clip(0, 1).T)
 
 
 def square_root(products: np.ndarray) -> np.ndarray:

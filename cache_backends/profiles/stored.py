@@ -1,7 +1,9 @@
 """A profile's entry as its file holds it. docs/report-format.md describes the fields."""
 
+from typing import Annotated
+
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from .profile import Conditions, Entry, Statistic, Trial
 from .statistics import PathStatistics, square_root
@@ -19,12 +21,14 @@ class StoredEntry(BaseModel):
     # Rounding a square root leaves a valid matrix of inner products. Rounding that would not.
     roots: list[list[Statistic]]
     deviations: list[Statistic]
+    roughness: list[Annotated[Statistic, Field(ge=0)]] | None = None
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> "StoredEntry":
         bands, count = self.conditions.bands, self.conditions.parts * len(self.conditions.times)
         sizes = (len(self.values), len(self.roots), set(map(len, self.roots)), len(self.deviations))
-        if sizes != (bands, bands, {(count + 1) * (count + 2) // 2}, 3 * bands * count):
+        wanted = (bands, bands, {(count + 1) * (count + 2) // 2}, 3 * bands * count)
+        if sizes != wanted or len(self.roughness or self.values) != bands:
             raise ValueError("its lists are not as long as its conditions say")
         if min(self.deviations[: bands * count]) < 0:
             raise ValueError("its deviations hold a negative square")
@@ -39,6 +43,7 @@ class StoredEntry(BaseModel):
             values=found.values.tolist(),
             roots=[_rounded(L[np.tril_indices(len(L))]) for L in square_root(found.products)],
             deviations=_rounded(found.deviations.ravel()),
+            roughness=None if found.roughness is None else _rounded(found.roughness),
         )
 
     def entry(self) -> Entry:
@@ -49,7 +54,10 @@ class StoredEntry(BaseModel):
             roots @ roots.swapaxes(1, 2),
             np.reshape(self.deviations, (3, *shape)),
         )
-        statistics = PathStatistics(self.pictures, np.array(self.values), products, deviations)
+        values, roughness = np.array(self.values), np.array(self.roughness or [])
+        statistics = PathStatistics(
+            self.pictures, values, products, deviations, roughness if self.roughness else None
+        )
         return Entry(self.conditions, statistics, self.changes, self.runs, self.trials)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from statistics import fmean
 
 import torch
 
@@ -19,16 +20,36 @@ def lowest_speedup(evaluations: int) -> float:
     return min(FEW_STEP_SPEEDUPS if evaluations < FEW_STEPS else SPEEDUPS)
 
 
-def next_budgets(evaluations: int, earlier: tuple[Trial, ...]) -> list[int]:
-    """Returns the budgets that were tried least, as many as one more run's evaluations pay for."""
+def next_budgets(evaluations: int, earlier: tuple[Trial, ...], least: int) -> dict[int, bool]:
+    """Returns the budgets that were tried least, as many as one more run's evaluations pay for.
+
+    One of them may be marked, to try the default policy too. That needs at least `least`.
+    """
     speedups = FEW_STEP_SPEEDUPS if evaluations < FEW_STEPS else SPEEDUPS
     wanted = {max(2, math.floor(evaluations / speedup)) for speedup in speedups}
-    tried, left, chosen = Counter(trial.evaluations for trial in earlier), evaluations, []
-    for budget in sorted(wanted, key=lambda budget: (tried[budget], budget)):
-        if budget - 1 <= left:  # A trial's first evaluation is the plain run's own.
-            chosen.append(budget)
-            left -= budget - 1
-    return sorted(chosen)
+    tried = Counter(trial.evaluations for trial in earlier)
+    # A trial's first evaluation is the plain run's own, but the very first trial makes it again.
+    left, chosen = evaluations - (not earlier), dict[int, bool]()
+    compared = Counter(trial.evaluations for trial in earlier if trial.default_psnr is not None)
+    affordable = [budget for budget in wanted if budget >= least and 2 * (budget - 1) <= left]
+    if earlier and affordable:
+        budget = min(affordable, key=lambda budget: (compared[budget], budget))
+        chosen[budget], left = True, left - 2 * (budget - 1)
+    for budget in sorted(wanted - set(chosen), key=lambda budget: (tried[budget], budget)):
+        if budget - 1 <= left:
+            chosen[budget], left = False, left - (budget - 1)
+    return dict(sorted(chosen.items()))
+
+
+def lead_over_default(trials: tuple[Trial, ...], budget: int) -> float | None:
+    """Returns the profile's mean lead in dB in its latest comparisons at about this budget."""
+    leads = [
+        trial.psnr - trial.default_psnr
+        for trial in trials
+        if trial.psnr is not None and trial.default_psnr is not None
+        if max(trial.evaluations, budget) <= 2 * min(trial.evaluations, budget)
+    ]
+    return fmean(leads[-LATEST_TRIALS:]) if leads else None
 
 
 def latent_psnr(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> float:

@@ -52,12 +52,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the picture's side (default: 192; 1024 on a GPU or with --encode)",
     )
     add = parser.add_argument_group(
-        "with --fidelity", "The first five may be repeated. Without them, all are drawn from."
+        "with --fidelity", "The first six may be repeated. Without them, all are drawn from."
     ).add_argument
     add("--model", action="append", help="such as cifar10-flow or mixture-b-eps")
     add("--scheduler", action="append")
     add("--sampler", action="append")
     add("--steps", type=count, action="append")
+    add(
+        "--roughness", action="append", help="bf16, or 0, 0.01, 0.03 or 0.1 of noise in its answers"
+    )
     add("--speedup", type=float, action="append")
     add("--learn", action="store_true", help="learn a profile for each, and compare the policies")
     add("--settings", type=count, default=18, help="to draw for a model (default: %(default)s)")
@@ -90,7 +93,9 @@ def execute(flags: argparse.Namespace) -> int:
     if flags.fidelity:
         from ..benchmarks.fidelity import grid
 
-        axes = grid.Axes.chosen(flags.model, flags.scheduler, flags.sampler, flags.steps)
+        axes = grid.Axes.chosen(
+            flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness
+        )
         return int(
             not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed, flags.learn)
         )

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -37,7 +37,14 @@ class Evaluation:
 
     record: EvaluationRecord
     compute: Guide  # It goes through the methods inside this one, and records the model calls.
-    dry_run: Guide  # It runs only the guider, and fails if that reaches the model.
+    # This runs a function that calls the model below the guider, and records those calls.
+    recorded: Callable[[Callable[[], Any]], Any]
+    calls: Callable[[], int]  # It counts the model calls of the run so far.
+
+    def at_sigma(self, sigma: float, x: torch.Tensor, options: Options) -> torch.Tensor:
+        """Computes at this sigma, which may be another than the sampler's."""
+        self.record.own_sigma = sigma
+        return self.compute(x, options)
 
 
 class MethodRun:
@@ -49,6 +56,10 @@ class MethodRun:
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         """Returns the denoised latent. To skip the model, tell `evaluation.record.decide` why."""
         return evaluation.compute(x, options)
+
+    def preview(self, denoised: torch.Tensor) -> torch.Tensor:
+        """Returns what the sampler's callback should show, and hand on as `denoised_output`."""
+        return denoised
 
     def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
         """Runs while the model is still loaded. Its time does not count as the run's."""

@@ -73,16 +73,9 @@ class _StandInGuider:
         self.latents.append(x.flatten().cpu().clone())
         hooks = model_options.get("sampler_post_cfg_function", [])
         self.hooks.append(len(hooks))
-        return after_hooks(hooks, denoised[None], uncond[None])
-
-
-def after_hooks(
-    hooks: list[Callable[[Options], torch.Tensor]], denoised: torch.Tensor, uncond: torch.Tensor
-) -> torch.Tensor:
-    """The denoised latent, after showing the uncond's to a cfg_pp sampler's post-cfg functions."""
-    for hook in hooks:
-        denoised = hook({"denoised": denoised, "uncond_denoised": uncond})
-    return denoised
+        for hook in hooks:  # Some read `uncond` to tell whether there was a negative pass.
+            hook({"denoised": denoised[None], "uncond_denoised": uncond[None], "uncond": []})
+        return denoised[None]
 
 
 def rehearse(

@@ -20,6 +20,7 @@ class EvaluationRecord:
     sigma: torch.Tensor  # It is read when the run is over, since reading waits for the device.
     calls: list[CallRecord] = field(default_factory=list)
     decision: Decision | None = None  # It is set where a method decided on it as a whole.
+    own_sigma: float | None = None  # A method may run the model at another sigma than `sigma`.
 
     def decide(self, decision: Decision) -> None:
         self.decision = decision
@@ -54,6 +55,9 @@ class Timeline:
 
     def calls(self) -> list[CallRecord]:
         return [call for evaluation in self.evaluations for call in evaluation.calls]
+
+    def real_evaluations(self) -> int:
+        return sum(any(not c.decision.reuse for c in each.calls) for each in self.evaluations)
 
     def total_ms(self) -> float:
         return self.clock.milliseconds(self._start, self._end)

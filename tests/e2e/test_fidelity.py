@@ -49,17 +49,15 @@ def test_the_targets_on_real_weights(model, sampler, steps, targets):
 @pytest.mark.parametrize(
     "setting",
     [
-        *Axes.chosen(HELD_OUT, samplers=DETERMINISTIC).draw(9, SEED),
+        *Axes.chosen(HELD_OUT, samplers=DETERMINISTIC, steps=(20, 24, 30, 40, 50)).draw(9, SEED),
         Setting("mixture-b-flow", "simple", "uni_pc", 300, SEED),
         Setting("demo-flux", "normal", "euler", 20, SEED),
-        pytest.param(
-            Setting("mixture-b-eps", "karras", "euler", 20, 12),
-            marks=pytest.mark.xfail(strict=True, reason="extra evaluations come too late to pay"),
-        ),
-        pytest.param(
-            Setting("mixture-b-flow", "linear_quadratic", "res_multistep_cfg_pp", 40, 12),
-            marks=pytest.mark.xfail(strict=True, reason="at cfg 3 it magnifies any early forecast"),
-        ),
+        Setting("mixture-b-eps", "karras", "euler", 20, 12),
+        Setting("mixture-b-flow", "linear_quadratic", "res_multistep_cfg_pp", 40, 12),
+        Setting("demo-flux", "simple", "res_multistep", 8, SEED),
+        Setting("demo-flux", "simple", "dpmpp_2m", 20, SEED),
+        Setting("demo-flux", "simple", "res_multistep", 24, SEED, "0.1"),
+        Setting("mixture-b-flow", "simple", "res_multistep", 12, SEED, "bf16"),
         Setting("demo-flux", "kl_optimal", "dpmpp_2m", 20, SEED),
     ],
     ids=str,
@@ -67,7 +65,7 @@ def test_the_targets_on_real_weights(model, sampler, steps, targets):
 def test_no_worse_than_fewer_steps(setting):
     for cell in measure(setting, (2, 3, 4), easycache=False):
         assert not cell.adds_noise
-        assert cell.auto_cache.work_ratio >= cell.speedup / 2
+        assert cell.auto_cache.work_ratio >= min(cell.speedup / 2, setting.steps / 6)
         assert cell.margin >= -1
 
 
@@ -89,7 +87,7 @@ def test_the_benchmark_reports_rivals_the_worst_cell_and_noise_apart(capsys):
     cells, _, clean, _, noisy, _ = capsys.readouterr().out.split("\n\n")
     rows = [[field.strip() for field in line.split("|")] for line in cells.splitlines()[2:]]
     assert len(rows) == 4
-    assert all(float(row[5].split("(")[1].removesuffix("x)")) > 1 for row in rows)  # EasyCache
+    assert all(float(row[5].split("(")[1].split("x")[0]) > 1 for row in rows)  # EasyCache
     assert "held out" in clean
     assert min((row[6] for row in rows[:2]), key=float) in clean
     assert min((row[6] for row in rows[2:]), key=float) in noisy

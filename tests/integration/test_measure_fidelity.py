@@ -17,7 +17,15 @@ from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.standins.loaders import Autoencoder, with_input_copy
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from support import patches
-from support.models import auto_cache, cache_dit, fresh_model, sample, shared_model, teacache
+from support.models import (
+    auto_cache,
+    cache_dit,
+    fresh_model,
+    learning,
+    sample,
+    shared_model,
+    teacache,
+)
 from support.zoo import job_for, specimen_model
 
 CACHES = {
@@ -172,3 +180,8 @@ def test_the_samplers_cast_buffers_are_freed_before_decoding():
     )
     sample(patches.wrapped(measured(teacache(shared_model("flux")), vae), casts))
     assert seen == [0, 0]
+
+
+def test_while_a_profile_is_learned_it_does_not_ask_for_the_cache_that_is_there(profiles):
+    result = sample(measured(learning(auto_cache(shared_model("flux")))))
+    assert "Learn Auto Cache Profile turns the cache off" in result.run["fidelity"]["message"]

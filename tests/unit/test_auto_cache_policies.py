@@ -31,14 +31,14 @@ def gaussian(x, t):
 class Request:
     def __init__(self, denoiser, t, scale, changed, asked):
         self.denoiser, self.t, self.scale = denoiser, t, scale
-        self.changed, self.asked = changed, asked
+        self.has_changed, self.asked = changed, asked
 
     def compute(self, x):
         self.asked.append(self.t)
         return self.denoiser(x / self.scale, self.t)[None]
 
-    def has_changed(self, x):
-        return self.changed
+    def skip(self, x, forecast):
+        pass
 
 
 def euler(times, budget=None, denoiser=gaussian, eps=False, hold=False, change_at=None):
@@ -114,6 +114,7 @@ def test_when_every_gap_is_computed_afterwards_the_result_is_exact(monkeypatch):
         tested.add(index)
         return 1.0, has_failed
 
+    monkeypatch.setattr("slipstream.cache_backends.auto.forecast.SPARE_SHARE", 100)
     monkeypatch.setattr(Forecaster, "_test", fails_once)
     monkeypatch.setattr(Placement, "next_after", lambda self, index, left: index + 4)
     assert error(euler(times, 11)[0], plain) < 1e-9

@@ -21,7 +21,7 @@ from ....runtime.sampling.plan import with_method
 from ...demo.standins.loaders import with_input_copy
 from ..sampling import sample
 from .profiles import learned_profile
-from .subjects import Setting, subject
+from .subjects import Setting
 
 HIGHEST_DB = 60.0  # about what rounding to 8 bits costs, so that no mean rests on equal pictures
 EASYCACHE_THRESHOLDS = (0.2, 0.6, 2.0)
@@ -30,10 +30,13 @@ EASYCACHE_THRESHOLDS = (0.2, 0.6, 2.0)
 @dataclass(frozen=True)
 class Score:
     psnr: float
-    work_ratio: float  # the plain run's model calls, over these
+    tenth_percentile: float
+    work_ratio: float  # It is the plain run's model calls, over these.
+    detail: float  # PSNR rewards blur, so this is the share of the plain pictures' that is kept.
 
     def __str__(self) -> str:
-        return f"{self.psnr:.1f} ({self.work_ratio:.2f}x)"
+        decibels = f"{self.psnr:.1f} / {self.tenth_percentile:.1f}"
+        return f"{decibels} ({self.work_ratio:.2f}x, {self.detail:.2f})"
 
 
 @dataclass(frozen=True)
@@ -68,11 +71,17 @@ class Sampled:
     def against(self, plain: "Sampled") -> Score:
         errors = (self.pictures - plain.pictures).square().flatten(1).mean(1).nan_to_num(1)
         decibels = (-10 * errors.log10()).clamp(max=HIGHEST_DB)
-        return Score(float(decibels.mean()), plain.calls / self.calls)
+        figures = float(decibels.mean()), float(decibels.quantile(0.1))
+        return Score(*figures, plain.calls / self.calls, self.detail() / plain.detail())
+
+    def detail(self) -> float:
+        """Returns the spread of the pictures' Laplacian. They are (..., rows, columns, 3)."""
+        down, across = self.pictures.diff(2, dim=-3), self.pictures.diff(2, dim=-2)
+        return float((down[..., 1:-1, :] + across[..., 1:-1, :, :]).nan_to_num().std())
 
 
 def sampled(setting: Setting, model: ModelPatcher) -> Sampled:
-    job, calls = subject(setting.model), []
+    job, calls = setting.subject, []
 
     def counted(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> torch.Tensor:
         calls.append(1)
@@ -101,20 +110,21 @@ def fewer_steps(setting: Setting, plain: Sampled, calls: int) -> Score:
 
     @cache
     def run(steps: int) -> Sampled:
-        return sampled(replace(setting, steps=steps), subject(setting.model).model)
+        return sampled(replace(setting, steps=steps), setting.subject.model)
 
     steps = max(2, setting.steps * calls // plain.calls)
     while run(steps).calls < calls:
         steps += 1
     flanking = [run(steps)] if run(steps).calls == calls else [run(steps - 1), run(steps)]
-    psnr = np.interp(calls, [r.calls for r in flanking], [r.against(plain).psnr for r in flanking])
-    return Score(float(psnr), plain.calls / calls)
+    figures = zip(*(vars(r.against(plain)).values() for r in flanking), strict=True)
+    score = Score(*(float(np.interp(calls, [r.calls for r in flanking], f)) for f in figures))
+    return replace(score, work_ratio=plain.calls / calls)
 
 
 def measure(
     setting: Setting, speedups: Sequence[float], easycache: bool = True, learn: bool = False
 ) -> list[Cell]:
-    model = subject(setting.model).model
+    model = setting.subject.model
     plain = sampled(setting, model)
     rivals = [
         sampled(setting, EasyCacheNode.execute(with_input_copy(model), limit, 0.15, 0.95, False)[0])
@@ -138,7 +148,7 @@ def measure(
 
 
 def _with_profile(setting: Setting, plain: Sampled, cells: list[Cell]) -> list[Cell]:
-    job, scored = subject(setting.model), []
+    job, scored = setting.subject, []
     with learned_profile(setting, job) as name:
 
         def run(speedup: float) -> Sampled:

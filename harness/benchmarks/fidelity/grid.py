@@ -17,9 +17,10 @@ from ...console import say
 from ...errors import HarnessError
 from .cells import Cell, measure
 from .report import LARGEST_LOSS, profile_report, report
+from .roughness import ROUGHNESSES
 from .subjects import BUILDERS, DISTILLED, Setting, subject
 
-STEPS, SPEEDUPS = (20, 24, 30, 40, 50), (2.0, 3.0, 4.0)
+STEPS, SPEEDUPS = (4, 6, 8, 10, 12, 20, 24, 30, 40, 50), (2.0, 3.0, 4.0)
 Item = TypeVar("Item")
 
 
@@ -29,6 +30,7 @@ class Axes:
     schedulers: Sequence[str]
     samplers: Sequence[str]
     steps: Sequence[int]
+    roughnesses: Sequence[str]
 
     @classmethod
     def chosen(
@@ -37,8 +39,9 @@ class Axes:
         schedulers: Sequence[str] | None = None,
         samplers: Sequence[str] | None = None,
         steps: Sequence[int] | None = None,
+        roughnesses: Sequence[str] | None = None,
     ) -> "Axes":
-        """An axis that is not given has all its values."""
+        """An axis that is not given has all its values, but with `steps` the models are smooth."""
         # dpm_adaptive takes no step count, so it has no fewer steps to be compared with.
         core = [name for name in comfy.samplers.SAMPLER_NAMES if name != "dpm_adaptive"]
         usual = [name for name in BUILDERS if name != DISTILLED]
@@ -47,18 +50,19 @@ class Axes:
             _among("scheduler", schedulers, comfy.samplers.SCHEDULER_NAMES),
             _among("sampler", samplers, core),
             steps or STEPS,
+            _among("roughness", roughnesses or (["0"] if steps else None), ROUGHNESSES),
         )
 
     def draw(self, count: int, seed: int) -> list[Setting]:
         """`count` settings for each model, or all that there are."""
         generator = random.Random(seed)
-        axes = (self.schedulers, self.samplers, self.steps)
+        axes = (self.schedulers, self.samplers, self.steps, [seed], self.roughnesses)
         if len(everything := list(product(*axes))) <= count:
-            return [Setting(model, *row, seed) for model in self.models for row in everything]
+            return [Setting(model, *row) for model in self.models for row in everything]
         schedulers, samplers = _turns(self.schedulers, generator), _turns(self.samplers, generator)
-        steps = _turns(self.steps, generator)
+        steps, rough = _turns(self.steps, generator), _turns(self.roughnesses, random.Random(seed))
         return [
-            Setting(model, next(schedulers), next(samplers), next(steps), seed)
+            Setting(model, next(schedulers), next(samplers), next(steps), seed, next(rough))
             for model in self.models
             for _ in range(count)
         ]

@@ -18,6 +18,7 @@ from ...demo.standins.loaders import Autoencoder, PixelAutoencoder
 from ...demo.standins.pixel_models import pixel_model
 from ...demo.swap import MODELS, require_demo_models
 from .mixture import Mixture
+from .roughness import roughened
 
 PHOTOGRAPHS = {
     "a": ("astronaut", "coffee", "chelsea"),
@@ -46,10 +47,16 @@ class Setting:
     sampler: str
     steps: int
     seed: int
+    roughness: str = "0"
+
+    @property
+    def subject(self) -> "Subject":
+        return subject(self.model, self.roughness)
 
     @property
     def sampling(self) -> str:
-        return f"{self.sampler}, {self.scheduler}, {self.steps} steps"
+        rough = "" if self.roughness == "0" else f", roughness {self.roughness}"
+        return f"{self.sampler}, {self.scheduler}, {self.steps} steps{rough}"
 
     def __str__(self) -> str:
         return f"{self.model}, {self.sampling}"
@@ -115,5 +122,7 @@ HELD_OUT = ("mixture-b-flow", "mixture-b-eps")  # none of Auto Cache's constants
 
 
 @cache
-def subject(name: str) -> Subject:
-    return BUILDERS[name]()
+def subject(name: str, roughness: str | None = None) -> Subject:
+    if roughness is None:
+        return BUILDERS[name]()
+    return replace(subject(name), model=roughened(subject(name).model, roughness))

@@ -53,6 +53,7 @@ def conditions_of(job: SamplingJob) -> Conditions:
         guidance=_number(guidance),
         bands=len(bands_of(job)),
         parts=parts,
+        steps=job.schedule.steps,
     )
 
 

@@ -8,6 +8,9 @@ import torch
 from comfy.model_management import InterruptProcessingException
 from comfy.model_patcher import ModelPatcher
 
+from ....cache_backends.auto.default import default_policy
+from ....cache_backends.auto.placement import least_evaluations
+from ....cache_backends.auto.policy import StepPolicy
 from ....cache_backends.profiles.planning import Planner
 from ....cache_backends.profiles.policy import ProfilePolicy
 from ....cache_backends.profiles.profile import DoesNotFit, Entry, Profile, Trial
@@ -60,7 +63,8 @@ class LearningRun(MethodRun):
             self._progress.not_learned = str(cause)
             return
         self._path = PathRecorder(job.rehearsal.schedule, bands_of(job))
-        self._watching, self.samples_again = PolicyRun(self._path, job.rehearsal), True
+        self._watching, self.samples_again = PolicyRun(self._path, job), True
+        self._watching.history.keeps_first_answers = True
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         return (self._watching or MethodRun()).evaluate(evaluation, x, options)
@@ -80,7 +84,6 @@ class LearningRun(MethodRun):
     def release(self) -> None:
         if self._watching is not None:
             self._watching.release()
-            self._path.first_answer = torch.empty(0)
             self._path.samples.clear()
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> LearningReport:
@@ -101,35 +104,63 @@ class LearningRun(MethodRun):
         if before and run in before.runs:
             raise DoesNotFit("it has learned from this seed and prompt already. Change the seed")
         new = Entry(self._conditions, statistics, changes, (run,), ())
-        for budget in next_budgets(len(path.schedule), before.trials if before else ()):
-            new = self._with_trial(new, before, budget, latent, sample_again)
-            progress.extra_evaluations += budget - 1
+        least = least_evaluations(path.schedule)
+        tried = before.trials if before else ()
+        for budget, is_compared in next_budgets(len(path.schedule), tried, least).items():
+            new = self._with_trial(new, before, budget, is_compared, latent, sample_again)
         after = profile_files.add(self._name, new).for_run(self._conditions, changes)
         progress.entry = after
         if before:
             progress.improvement_db = improvement_db(self._planner(before), self._planner(after))
 
     def _planner(self, entry: Entry) -> Planner:
-        return Planner(entry.statistics, self._path.schedule, response_of(self._job))
+        return Planner(
+            entry.statistics, self._path.schedule, response_of(self._job), not entry.changes
+        )
 
     def _with_trial(
         self,
         new: Entry,
         before: Entry | None,
         budget: int,
+        is_compared: bool,
         plain: torch.Tensor,
         sample_again: SampleAgain,
     ) -> Entry:
         """Adds a fast run that is planned from earlier pictures, so that its figure is honest."""
         job, path = self._job, self._path
-        plan = self._planner(before or new).plan(budget)
-        policy = ProfilePolicy(plan, path.schedule, response_of(job), path.bands, job.mask, None)
-        recorder = DeviationRecorder(policy, path)
-        fast = sample_again([PolicyRun(recorder, job.rehearsal)]).latent
-        if not (fast.isfinite().all() and np.isfinite(recorder.deviations).all()):
+        response, roughness = (
+            response_of(job),
+            (before + new if before else new).statistics.roughness,
+        )
+        # The first picture's trials keep to the sampler's sigmas, where they show the gains.
+        planner = (
+            self._planner(before)
+            if before
+            else Planner(new.statistics, path.schedule, response, False)
+        )
+        policy = ProfilePolicy(
+            planner.plan(budget), path.schedule, response, path.bands, job.mask, None
+        )
+        recorder = DeviationRecorder(policy, path, roughness)
+        psnr = self._tried(recorder, roughness is not None, plain, sample_again)
+        if not np.isfinite(recorder.deviations).all():
             raise DoesNotFit("a fast run of this picture gave NaN or infinity")
-        psnr = latent_psnr(path.bands, plain, fast) if before else None
+        trial = Trial(budget, len(plain), psnr if before else None)
+        if is_compared:
+            default = default_policy(path.schedule, response, budget, job.mask)
+            trial = replace(trial, default_psnr=self._tried(default, True, plain, sample_again))
         deviations = new.statistics.deviations + len(plain) * recorder.deviations
-        statistics = replace(new.statistics, deviations=deviations)
-        trials = (*new.trials, Trial(budget, len(plain), psnr))
-        return replace(new, statistics=statistics, trials=trials)
+        statistics = replace(new.statistics, deviations=deviations, roughness=recorder.roughness)
+        return replace(new, statistics=statistics, trials=(*new.trials, trial))
+
+    def _tried(
+        self, policy: StepPolicy, starts_alike: bool, plain: torch.Tensor, sample_again: SampleAgain
+    ) -> float:
+        assert self._watching is not None
+        known = self._watching.history.kept_answers if starts_alike else None
+        fast = sample_again([PolicyRun(policy, self._job, known)])
+        self._progress.extra_evaluations += fast.timeline.real_evaluations()
+        if not fast.latent.isfinite().all():
+            raise DoesNotFit("a fast run of this picture gave NaN or infinity")
+        return latent_psnr(self._path.bands, plain, fast.latent)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import torch
 
 from ....cache_backends.auto.config import AutoCacheConfig
-from ....cache_backends.auto.forecast import Forecaster
-from ....cache_backends.auto.holding import Holder
-from ....cache_backends.auto.placement import evaluation_budget
+from ....cache_backends.auto.default import default_policy
+from ....cache_backends.auto.placement import least_evaluations
 from ....cache_backends.auto.policy import StepPolicy
 from ....cache_backends.decision import Decision, Reason
 from ....cache_backends.profiles.planning import EvaluationPlan, Planner
 from ....cache_backends.profiles.policy import ProfilePolicy
 from ....cache_backends.profiles.profile import DoesNotFit, Profile
+from ....cache_backends.profiles.trials import lead_over_default
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.records import CallRecord, Note
@@ -28,7 +28,9 @@ from ..folder import FOLDER
 from .conditions import bands_of, conditions_of, response_of
 from .policy_run import LATENTS_HELD, PolicyRun
 
-LEAST_WITH_A_PROFILE = 2  # evaluations
+LEAST_WITH_A_PROFILE = 2  # It counts real evaluations.
+LARGEST_LOSS = 0.5  # A profile that its trials put this many dB under the default is not used.
+LARGE_MISS, LONG_SHARE = 0.3, 1 / 3  # Such misses, through this share of a run, get a warning.
 PLANS_KEPT = 16
 
 
@@ -72,30 +74,27 @@ class AutoCacheRun(CacheRun):
                 return
             self._profile_policy = self._policy_from(method.profile)
             if policy := self._profile_policy or self._default_policy(rehearsal):
-                self._run = PolicyRun(policy, rehearsal)
+                self._run = PolicyRun(policy, job)
 
     def _budget(self, least: int) -> int:
         """`least` is the fewest real evaluations that the policy can do with."""
-        count = len(self.job.rehearsal.schedule)
+        count, steps = len(self.job.rehearsal.schedule), self.job.schedule.steps
         wanted = math.floor(count / self._config.speedup + 1e-9)
         if wanted < least:
-            remedy = "Use more steps"
-            if least > LEAST_WITH_A_PROFILE and self.job.rehearsal.response is not None:
-                remedy += ", or a profile from Learn Auto Cache Profile, which needs only 2"
-            self.held_back = (
-                f"this run has only {count} evaluations, and at least {least} must run the "
-                f"model. {remedy}"
-            )
+            needed = math.ceil((least + 1) * steps / count)
+            remedy = f"Skipping begins at {needed} steps"
+            if least < count:
+                remedy = f"At these steps, speedup can be {count * 10 // least / 10:g} at most"
+            if not self._config.profile and self.job.rehearsal.response is not None and count > 2:
+                remedy += ". With a profile from Learn Auto Cache Profile, 2 times are enough"
+            self.held_back = f"steps is {steps}, and the model must run {least} times. {remedy}"
         return max(wanted, least)
 
     def _default_policy(self, rehearsal: Rehearsal) -> StepPolicy | None:
-        schedule = rehearsal.schedule
-        real = self._budget(evaluation_budget(schedule, math.inf))
-        if real == len(schedule):
+        real = self._budget(least_evaluations(rehearsal.schedule))
+        if real >= len(rehearsal.schedule):
             return None
-        if rehearsal.response is None:
-            return Holder(schedule, real)
-        return Forecaster(schedule, rehearsal.response, real, self.job.mask)
+        return default_policy(rehearsal.schedule, rehearsal.response, real, self.job.mask)
 
     def _policy_from(self, profile: Profile | None) -> ProfilePolicy | None:
         job, name = self.job, self._config.profile
@@ -108,17 +107,22 @@ class AutoCacheRun(CacheRun):
                     "Profile"
                 )
             entry = profile.for_run(conditions_of(job))
+            budget = self._budget(LEAST_WITH_A_PROFILE)
+            lead = lead_over_default(entry.trials, budget) or 0
+            if lead < -LARGEST_LOSS and budget >= least_evaluations(job.rehearsal.schedule):
+                raise DoesNotFit(f"the profile did {-lead:.0f} dB worse in its own trials")
         except DoesNotFit as cause:
             text = f"it used the default policy and not the profile {name!r}, because {cause}."
             self._profile_notes.append(Note(text, is_warning=True))
             return None
         schedule, response = job.rehearsal.schedule, response_of(job)
-        budget = self._budget(LEAST_WITH_A_PROFILE)
         key = (entry.conditions, response.tobytes(), budget)
         if key not in self._plans:
             if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()
-            self._plans[key] = Planner(entry.statistics, schedule, response).plan(budget)
+            self._plans[key] = Planner(
+                entry.statistics, schedule, response, not entry.changes
+            ).plan(budget)
         self._pictures_learned = entry.statistics.pictures
         return ProfilePolicy(
             self._plans[key], schedule, response, bands_of(job), job.mask, entry.changes
@@ -137,10 +141,13 @@ class AutoCacheRun(CacheRun):
             evaluation.record.decide(Decision(Reason.DISABLED))
         return denoised
 
+    def preview(self, denoised: torch.Tensor) -> torch.Tensor:
+        return (self._run or MethodRun()).preview(denoised)
+
     def release(self) -> None:
         if self._run:
             self._run.release()
-        if self._profile_policy and (cause := self._profile_policy.fallback_cause):
+        if self._profile_policy and (cause := self._profile_policy.follower.fallback_cause):
             text = (
                 f"it left the profile for the default policy, because {cause}. Learn a profile on "
                 "this workflow."
@@ -160,8 +167,12 @@ class AutoCacheRun(CacheRun):
     def why_nothing_was_skipped(self, calls: list[CallRecord]) -> str:
         if all(call.stream is None for call in calls):
             return BYPASSES_GUIDER
-        steps = self.job.schedule.steps
-        return f"all {steps} steps had to be computed. Use more steps; few steps gain little"
+        if any(call.decision.reason is Reason.REQUEST_CHANGED for call in calls):
+            return (
+                "cfg, the prompts or the patches changed from each evaluation to the next, so none "
+                "could be forecast. Use Apply Cache-DiT, or a sampler and guider that keep them"
+            )
+        return "every step had to be computed. Lower speedup, or use a sampler such as euler"
 
     def sampler_adds_noise(self) -> bool:
         return self._rehearsal.adds_noise if self._rehearsal else super().sampler_adds_noise()
@@ -176,6 +187,17 @@ class AutoCacheRun(CacheRun):
                 "as euler."
             )
             notes.append(Note(text, is_warning=True))
+        if self._run and self._run.history.is_hidden:
+            notes.append(Note("The guider calls the model itself, so it ran on real steps only."))
+        # A profile knows what misses to expect, and has an alarm of its own.
+        if self._pictures_learned is None and (share := _share_missed(timeline)) >= LONG_SHARE:
+            text = (
+                f"its forecasts missed by over {LARGE_MISS:.0%} through {share:.0%} of the run, so "
+                "the picture may differ. Lower speedup, or check it with Measure Fidelity."
+            )
+            notes.append(Note(text, is_warning=True))
+        if not any(call.decision.reuse for call in timeline.calls()):
+            return notes
         if sigmas := _sigmas_with(Reason.REQUEST_CHANGED, timeline):
             text = (
                 f"cfg, the conditioning or a patch changed at sigma {sigmas}, so it computed the "
@@ -184,8 +206,8 @@ class AutoCacheRun(CacheRun):
             notes.append(Note(text))
         if sigmas := _sigmas_with(Reason.FORECAST_MISSED, timeline):
             text = (
-                f"its forecasts missed badly at sigma {sigmas}, so it went back and computed "
-                "skipped steps. The speed-up is less than you asked for."
+                f"its forecasts missed badly at sigma {sigmas}, so the picture may differ, and "
+                "it may have computed more steps than you asked for."
             )
             notes.append(Note(text, is_warning=True))
         return notes
@@ -194,3 +216,14 @@ class AutoCacheRun(CacheRun):
 def _sigmas_with(reason: Reason, timeline: Timeline) -> str:
     found = (e for e in timeline.evaluations if e.decision and e.decision.reason is reason)
     return ", ".join(f"{float(evaluation.sigma):.3g}" for evaluation in found)
+
+
+def _share_missed(timeline: Timeline) -> float:
+    """Returns the share of the run that lies in gaps whose forecasts missed by much."""
+    missed = gap = 0
+    for evaluation in timeline.evaluations:
+        gap += 1
+        if (decision := evaluation.decision) and not decision.reuse:
+            missed += gap * (gap > 1 and (decision.distance or 0) > LARGE_MISS)
+            gap = 0
+    return missed / max(1, len(timeline.evaluations))

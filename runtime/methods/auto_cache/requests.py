@@ -1,107 +1,256 @@
-"""Runs the guider for a step policy, and notices when it asks the model something new.
+"""Runs the guider for a step policy, exactly once for each of the sampler's evaluations.
 
-cfg, the conditionings in use and other nodes' patches are all settled inside the guider. So a
-skipped evaluation gets a dry run: the guider runs as usual, on the model's last answers.
+Other nodes' code lives in the guider, and may keep state. So a skipped evaluation is answered
+below it: each conditioning gets the policy's forecast, plus its own offset from the guided
+prediction, extrapolated from the last two real evaluations. No hook is added. If the policy later
+wants the evaluation computed, only the model runs, and `GuiderMix` stands in for the guider.
 """
 
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 
+import comfy.samplers
 import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
-from ....cache_backends.jumps import JumpCounter
+from ....cache_backends.guidance import GuiderMix
 from ...options import Options, with_wrapper
 from ...sampling.method import Evaluation
-from ...sampling.rehearsal import after_hooks
-from ...sampling.running.model_calls import DRY_RUN
 
 KEY = "slipstream_requests"
-POST_CFG = "sampler_post_cfg_function"
+POST_CFG, WINDOWS = "sampler_post_cfg_function", "context_handler"
+LONGEST_REACH = 1.5  # An offset is extrapolated for at most this many times the gap before it.
+
+Answers = dict[Hashable, list[torch.Tensor]]  # It has a tensor for each conditioning of each batch.
 
 
-class RequestHistory:
-    """What the evaluations of one run have asked of the model so far."""
+@dataclass
+class GuiderHistory:
+    """What the evaluations of one run have shown of its guider."""
 
-    def __init__(self, sampler_hooks: list[int]) -> None:
-        self.sampler_hooks, self.reads_uncond = iter(sampler_hooks), any(sampler_hooks)
-        self.can_dry_run = True
-        self.answers: dict[Hashable, list[torch.Tensor]] = {}
-        self._cfg = JumpCounter()
-        self._last: Hashable = None
+    reads_uncond: bool
+    # The first evaluation's answers are known where a job is sampled again.
+    first_answers: Answers = field(default_factory=dict)
+    keeps_first_answers: bool = False
+    kept_answers: Answers = field(default_factory=dict)
+    is_hidden: bool = False  # The guider calls the model in a way that cannot be answered for it.
+    offsets: deque[tuple[float, Answers]] = field(default_factory=lambda: deque(maxlen=2))
+    _mixes: list[GuiderMix] = field(default_factory=list)
+    _batches: list[Hashable] | None = None
 
-    def is_new(self, batches: set[Hashable], cfg: object) -> bool:
-        last, self._last = self._last, (frozenset(batches), self._cfg.count(cfg))
-        return last is not None and last != self._last
+    def is_new(self, batches: list[Hashable], mix: GuiderMix | None) -> bool:
+        """Tells whether the model is asked something else than on the evaluation before."""
+        is_first, mixes = self._batches is None, self._mixes[-2:]
+        is_other = batches != self._batches or any(each.is_still for each in mixes[-1:])
+        self._batches, self._mixes = batches, [*([] if is_other else mixes), *filter(None, [mix])]
+        return not is_first and (is_other or bool(mix and mixes and mix.has_jumped(mixes)))
+
+    def forecast(self, batch: Hashable, time: float, guided: torch.Tensor) -> list[torch.Tensor]:
+        """Returns each conditioning's forecast, or none for a batch that has to be computed."""
+        known = [(then, offsets[batch]) for then, offsets in self.offsets if batch in offsets]
+        if not known:
+            return []
+        (before, older), (last, newer) = known[0], known[-1]
+        reach = min(max((last - time) / (before - last), 0), LONGEST_REACH) if before > last else 0
+        return [guided + time * a.lerp(b, 1 + reach) for a, b in zip(older, newer, strict=True)]
 
 
-class GuiderRequest:
-    def __init__(self, history: RequestHistory, options: Options, evaluation: Evaluation) -> None:
-        self._history, self._options, self._evaluation = history, options, evaluation
+@dataclass(frozen=True)
+class Batch:
+    """One call of ComfyUI's `calc_cond_batch`, kept so that it can be made again."""
+
+    key: Hashable
+    compute: Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
+    sigma: torch.Tensor
+    offset: torch.Tensor | float  # It leads from the guider's latent to this call's.
+
+
+class GuidedEvaluation:
+    """One of the sampler's evaluations, which a policy sees through `GuiderRequest`s."""
+
+    def __init__(
+        self, history: GuiderHistory, evaluation: Evaluation, options: Options, sampler_hooks: int
+    ) -> None:
+        self._history, self._evaluation = history, evaluation
         hooks = options.get(POST_CFG, [])
-        first = len(hooks) - next(history.sampler_hooks)  # the sampler adds its own last
-        self._other_hooks, self._sampler_hooks = hooks[:first], hooks[first:]
-        self._has_changed: bool | None = None
-        self._batches: set[Hashable] = set()
-        self._cfg: object = None
-        self._uncond: list[torch.Tensor] = []
+        first = len(hooks) - sampler_hooks  # A cfg_pp sampler adds its own hooks last.
+        self._sampler_hooks, self._options = hooks[first:], options
+        if sampler_hooks:  # They must see the policy's prediction, so a recorder takes their place.
+            self._options = {**options, POST_CFG: [*hooks[:first], self._record]}
+        self.has_run, self._sigma = False, 0.0
+        self.best: torch.Tensor | None = None  # It is the latest word on the denoised latent.
+        self._hook_arguments: Options = {}
+        self._batches: list[Batch] = []
+        self._fresh: Answers = {}  # The guider needed these, though a forecast was wanted.
+        self._mix: GuiderMix | None = None
+        self._rest: torch.Tensor | float = 0.0
 
-    def compute(self, x: torch.Tensor) -> torch.Tensor:
-        self._history.answers.clear()
-        denoised = self._evaluation.compute(x, self._watched_options())
-        if self._has_changed is None:
-            self._has_changed = self._history.is_new(self._batches, self._cfg)
-        uncond, self._uncond = self._uncond or [denoised], []
-        return torch.stack([denoised, *uncond]) if self._history.reads_uncond else denoised[None]
+    def run(
+        self, x: torch.Tensor, sigma: float, scale: float, forecast: torch.Tensor | None
+    ) -> tuple[torch.Tensor, bool]:
+        """Runs the guider. Returns its prediction, and whether it asked for something new."""
+        history, answers = self._history, {}
+        if forecast is not None and history.is_hidden:
+            return forecast, False
+        self.has_run, self._sigma, self._batches, calls = True, sigma, [], self._evaluation.calls
+        expected_calls = calls()
 
-    def has_changed(self, x: torch.Tensor) -> bool:
-        if self._has_changed is None and self._history.can_dry_run:
-            try:
-                self._evaluation.dry_run(x, self._watched_options())
-                self._has_changed = self._history.is_new(self._batches, self._cfg)
-            except Exception:  # a guider that needs the model itself; real evaluations still tell
-                self._history.can_dry_run = False
-            self._uncond = []
-        return bool(self._has_changed)
+        def answer(
+            _: WrapperExecutor, model: object, conds: list, latent: torch.Tensor, *rest: Options
+        ) -> list[torch.Tensor]:
+            nonlocal expected_calls
+            batch, before = self._batch(model, conds, latent, x, *rest), calls()
+            found = [each.clone() for each in history.first_answers.get(batch.key, ())]
+            if forecast is not None and not found:
+                found = history.forecast(batch.key, sigma / scale, forecast[0])
+            if not found:
+                found = batch.compute(latent, batch.sigma)
+                self._fresh |= {} if forecast is None else {batch.key: found}
+            expected_calls += calls() - before
+            answers[batch.key], given = found, iter(found)
+            history.is_hidden |= latent.shape != x.shape
+            # ComfyUI answers a missing conditioning with zeros. Hooks may write to any answer.
+            return [next(given).clone() if cond else torch.zeros_like(latent) for cond in conds]
 
-    def hand_over(self, prediction: torch.Tensor) -> torch.Tensor:
-        return after_hooks(self._sampler_hooks, prediction[0], prediction[-1])
+        denoised = self._evaluation.at_sigma(sigma, x, self._leading_to(answer))
+        history.is_hidden |= calls() > expected_calls
+        if history.keeps_first_answers:
+            history.kept_answers, history.keeps_first_answers = answers, False
+        history.first_answers = {}
+        return self._observe(x, sigma / scale, scale, answers, denoised, forecast is None)
 
-    def _watched_options(self) -> Options:
-        transformer = with_wrapper(
-            self._options.get("transformer_options", {}),
-            WrappersMP.CALC_COND_BATCH,
-            KEY,
-            self._watch_batch,
-            outermost=True,
-        )
-        return {
-            **self._options,
-            "transformer_options": transformer,
-            POST_CFG: [*self._other_hooks, self._watch_cfg],
-        }
+    def compute_again(self, x: torch.Tensor, sigma: float, scale: float) -> torch.Tensor:
+        """Runs only the model, for an evaluation whose guider has run."""
+        if self._mix is None:
+            return self.run(x, sigma, scale, None)[0]
+        fresh, self._fresh = self._fresh, {}
 
-    def _watch_batch(
+        def compute() -> Answers:
+            return {
+                batch.key: fresh.get(batch.key)
+                or batch.compute(x + batch.offset, batch.sigma * (sigma / self._sigma))
+                for batch in self._batches
+            }
+
+        answers = self._evaluation.recorded(compute)
+        prediction = self._mix.applied(x, scale, _listed(answers)) + self._rest
+        self._keep_offsets(sigma / scale, answers, prediction[0])
+        return prediction
+
+    def hand_over(self, x: torch.Tensor, prediction: torch.Tensor) -> torch.Tensor:
+        """Returns the denoised latent, after showing the sampler's hooks the negative prompt's."""
+        arguments, self._hook_arguments, self._fresh = self._hook_arguments, {}, {}
+        # With no negative pass, a sampler takes the positive answer in its place.
+        name = "cond_denoised" if arguments.get("uncond", True) is None else "uncond_denoised"
+        arguments = {"uncond": [], **arguments, name: prediction[-1], "input": x}
+        denoised = prediction[0]
+        for hook in self._sampler_hooks:
+            denoised = hook({**arguments, "denoised": denoised})
+        return denoised
+
+    def _observe(
         self,
-        executor: WrapperExecutor,
-        model: torch.nn.Module,
+        x: torch.Tensor,
+        time: float,
+        scale: float,
+        answers: Answers,
+        denoised: torch.Tensor,
+        is_real: bool,
+    ) -> tuple[torch.Tensor, bool]:
+        history, listed, seen = self._history, _listed(answers), self._hook_arguments
+        parts = [denoised]
+        if history.reads_uncond:
+            name = "cond_denoised" if seen.get("uncond", True) is None else "uncond_denoised"
+            parts.append(seen.get(name, [denoised, *listed[:2]][-1]))
+        prediction = torch.stack(parts)
+        if listed and not history.is_hidden:
+            self._mix = mix = GuiderMix.fitted(x, scale, listed, prediction)
+            self._rest = prediction - mix.applied(x, scale, listed) if mix.has_rest else 0.0
+        if has_changed := history.is_new(list(answers), self._mix):
+            history.offsets.clear()
+        if is_real:
+            self._keep_offsets(time, answers, denoised)
+        return prediction, has_changed
+
+    def _keep_offsets(self, time: float, answers: Answers, guided: torch.Tensor) -> None:
+        if self._mix is None or self._mix.is_still:
+            return
+        zero = guided.new_zeros(())  # It spares two latents at cfg 1.
+        offsets = {
+            key: [zero if self._mix.is_unguided else (each - guided) / time for each in found]
+            for key, found in answers.items()
+        }
+        self._history.offsets.append((time, offsets))
+
+    def _leading_to(self, answer: Callable[..., object]) -> Options:
+        """Returns options under which `answer` gets whole latents, before any context windows."""
+        kind, transformer = WrappersMP.CALC_COND_BATCH, self._options.get("transformer_options", {})
+        transformer = with_wrapper(transformer, kind, KEY, answer, outermost=True)
+        options = {key: value for key, value in self._options.items() if key != WINDOWS}
+        return {**options, "transformer_options": transformer}
+
+    def _batch(
+        self,
+        model: object,
         conds: list[list[Options] | None],
+        latent: torch.Tensor,
         x: torch.Tensor,
         sigma: torch.Tensor,
         options: Options,
-    ) -> list[torch.Tensor]:
-        transformer = options.get("transformer_options", {})
+    ) -> Batch:
+        transformer = options["transformer_options"]
+        chain = dict(transformer["wrappers"][WrappersMP.CALC_COND_BATCH])
+        del chain[KEY]
+        wrappers = {**transformer["wrappers"], WrappersMP.CALC_COND_BATCH: chain}
+        options = {**options, "transformer_options": {**transformer, "wrappers": wrappers}}
+        options |= {WINDOWS: self._options[WINDOWS]} if WINDOWS in self._options else {}
         replaced = transformer.get("patches_replace", {})
-        batch = (
+        key = (
+            len(self._batches),
             tuple(tuple(cond.get("uuid") for cond in group or ()) for group in conds),
             frozenset((kind, len(fns)) for kind, fns in transformer.get("patches", {}).items()),
             frozenset((kind, block) for kind, blocks in replaced.items() for block in blocks),
         )
-        self._batches.add(batch)
-        answers = self._history.answers
-        if DRY_RUN not in transformer:
-            answers[batch, x.shape] = executor(model, conds, x, sigma, options)
-        return list(answers.get((batch, x.shape)) or (x.clone() for _ in conds))
 
-    def _watch_cfg(self, results: Options) -> torch.Tensor:
-        self._cfg, self._uncond = results.get("cond_scale"), [results["uncond_denoised"]]
-        return results["denoised"]
+        def compute(latent: torch.Tensor, sigma: torch.Tensor) -> list[torch.Tensor]:
+            found = comfy.samplers.calc_cond_batch(model, conds, latent, sigma, options)
+            return [each for each, cond in zip(found, conds, strict=True) if cond]
+
+        is_moved = latent is not x and latent.shape == x.shape
+        self._batches.append(Batch(key, compute, sigma, latent - x if is_moved else 0.0))
+        return self._batches[-1]
+
+    def _record(self, arguments: Options) -> torch.Tensor:
+        self._hook_arguments = arguments
+        return arguments["denoised"]
+
+
+def _listed(answers: Answers) -> list[torch.Tensor]:
+    return [each for found in answers.values() for each in found]
+
+
+@dataclass
+class GuiderRequest:
+    """An evaluation as a step policy sees it, at the sampler's sigma or at one of its own."""
+
+    evaluation: GuidedEvaluation
+    sigma: float
+    scale: float
+    has_changed: bool = False
+
+    def at(self, sigma: float, scale: float) -> "GuiderRequest":
+        return replace(self, sigma=sigma, scale=scale)
+
+    def compute(self, x: torch.Tensor) -> torch.Tensor:
+        if self.evaluation.has_run:
+            prediction = self.evaluation.compute_again(x, self.sigma, self.scale)
+        else:
+            prediction, self.has_changed = self.evaluation.run(x, self.sigma, self.scale, None)
+        self.evaluation.best = prediction[0]
+        return prediction
+
+    def skip(self, x: torch.Tensor, forecast: torch.Tensor) -> None:
+        if not self.evaluation.has_run:
+            _, self.has_changed = self.evaluation.run(x, self.sigma, self.scale, forecast)
+        self.evaluation.best = forecast[0]

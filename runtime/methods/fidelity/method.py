@@ -30,6 +30,10 @@ NO_SPEED_UP = Note(
     "model. Add Apply Auto Cache.",
     is_warning=True,
 )
+LEARNING = Note(
+    "there is nothing to compare, because Learn Auto Cache Profile turns the cache off. Bypass it.",
+    is_warning=True,
+)
 NO_VAE = Note("That is on ComfyUI's rough latent preview. Connect a vae for the real picture.")
 
 
@@ -72,7 +76,8 @@ class FidelityRun(MethodRun):
         self.samples_again = bool(job.lossy or job.core_cache)
         self._key = baselines.key_of(job) if self.samples_again else None
         self._baseline = baselines.recall(self._key)
-        self._is_reused, self._failure = self._baseline is not None, NO_SPEED_UP
+        self._is_reused = self._baseline is not None
+        self._failure = LEARNING if job.turned_off else NO_SPEED_UP
 
     def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
         if self._baseline is not None:

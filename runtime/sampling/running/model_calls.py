@@ -23,8 +23,6 @@ from ..job import SamplingJob
 from ..streams import Streams, conditioning_label
 from ..timeline import EvaluationRecord, Timeline
 
-DRY_RUN = "slipstream_dry_run"
-
 
 class ModelCalls:
     def __init__(self, job: SamplingJob, timeline: Timeline, spans: SpanSource | None) -> None:
@@ -32,7 +30,7 @@ class ModelCalls:
         self._streams = Streams(job.guider)
         self._runners: dict[int, BlockRunner] = {}  # a guider or a multi-GPU split has more models
         self._calls: list[CallRecord] | None = None  # while the guider runs
-        self._step = 0
+        self._step = self.count = self._count_before = 0
         self._lock = threading.Lock()  # core's multi-GPU split calls the model from threads
 
     @contextmanager
@@ -40,7 +38,9 @@ class ModelCalls:
         """Lists the calls of one run of the guider."""
         if self._spans:
             self._step = self._job.schedule.step_of(evaluation.sigma, self._timeline.callbacks)
-        self._streams.next_evaluation()
+        if self._spans or self.count > self._count_before:  # A forecast ends no stream.
+            self._streams.next_evaluation()
+        self._count_before = self.count
         self._calls = []
         try:
             yield self._calls
@@ -66,9 +66,8 @@ class ModelCalls:
             return rest(x, sigma, c_concat, c_crossattn, control, options, *args, **kwargs)
 
         model, options = cast(BaseModel, executor.class_obj), transformer_options or {}
-        if DRY_RUN in options:
-            raise RuntimeError("This guider calls the model itself, so it has no dry run.")
         with self._lock:
+            self.count += 1
             runner, calls, stream = self._runner(model), self._calls, None
             if calls is None:  # the sampler went round the guider
                 calls = self._timeline.begin_evaluation(sigma).calls

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 from comfy.model_patcher import create_model_options_clone
@@ -15,9 +16,10 @@ from ...reporting.records import CallRecord
 from ..job import SamplingJob
 from ..method import Evaluation, Guide, MethodRun
 from ..timeline import EvaluationRecord, Timeline
-from .model_calls import DRY_RUN, ModelCalls
+from .model_calls import ModelCalls
 
 KEY = "slipstream"
+Result = TypeVar("Result")
 
 
 class Run:
@@ -44,7 +46,7 @@ class Run:
         return {**copied, "transformer_options": options}
 
     def callback(
-        self, inner: Callable[..., object] | None, *args: object, **kwargs: object
+        self, inner: Callable[..., object] | None, step: int, denoised: torch.Tensor, *args: object
     ) -> object:
         self.timeline.called_back()
         if self._events and (steps := self.timeline.steps_since(self._steps_sent)):
@@ -53,7 +55,9 @@ class Run:
             unit = "step" if schedule.calls_back_each_step else "evaluation"
             progress = {"unit": unit, "planned_steps": schedule.steps, "steps": steps}
             self._events.send("steps", progress)
-        return None if inner is None else inner(*args, **kwargs)
+        for method in self._methods:
+            denoised = method.preview(denoised)
+        return None if inner is None else inner(step, denoised, *args)
 
     def release(self) -> None:
         self._model_calls.release()
@@ -73,30 +77,39 @@ class Run:
             schedule.keep(float(record.sigma))
 
         def guide(latent: torch.Tensor, options: Options) -> torch.Tensor:
-            return executor(latent, sigma, options, *args, **kwargs)
+            own, options = _moved(sigma, record.own_sigma, options)
+            return recorded(partial(executor, latent, own, options, *args, **kwargs))
 
-        def dry_run(latent: torch.Tensor, options: Options) -> torch.Tensor:
-            marked = {**options.get("transformer_options", {}), DRY_RUN: True}
-            return guide(latent, {**options, "transformer_options": marked})
-
-        compute: Guide = partial(self._compute, record, guide)
+        recorded, calls = partial(self._recorded, record), lambda: self._model_calls.count
+        compute: Guide = guide
         for method in reversed(self._methods):
-            compute = partial(method.evaluate, Evaluation(record, compute, dry_run))
+            compute = partial(method.evaluate, Evaluation(record, compute, recorded, calls))
         denoised = compute(x, model_options)
         decision = Decision(Reason.OTHER_CACHE) if self._job.core_cache else record.decision
         if decision and not record.calls:
             record.calls = [call.skipped(decision) for call in self._last_calls]
         return denoised
 
-    def _compute(
-        self, record: EvaluationRecord, guide: Guide, x: torch.Tensor, options: Options
-    ) -> torch.Tensor:
-        """Runs the guider, and files its model calls under `record`."""
+    def _recorded(self, record: EvaluationRecord, function: Callable[[], Result]) -> Result:
+        """Runs the guider or a part of it, and files its model calls under `record`."""
         with self._model_calls.recorded(record) as calls:
-            denoised = guide(x, options)
+            result = function()
         calls.sort(key=lambda call: call.conditioning)  # threads end in any order
         self._last_calls = calls or self._last_calls
         record.calls = [call for call in record.calls if not call.decision.reuse] + calls
         if record is not self.timeline.evaluations[-1]:
             record.decide(Decision(Reason.COMPUTED_LATE))
-        return denoised
+        return result
+
+
+def _moved(
+    sigma: torch.Tensor, own: float | None, options: Options
+) -> tuple[torch.Tensor, Options]:
+    """Moves an evaluation to another sigma, also in the list in which other nodes look it up."""
+    if own is None:
+        return sigma, options
+    moved, transformer = torch.full_like(sigma, own), options.get("transformer_options", {})
+    if (listed := transformer.get("sample_sigmas")) is not None:
+        listed = torch.where(listed == sigma[0].to(listed), moved[0].to(listed), listed)
+        options = {**options, "transformer_options": {**transformer, "sample_sigmas": listed}}
+    return moved, options

@@ -36,7 +36,9 @@ def test_speedup_1_is_bit_identical(model):
 def test_it_holds_back_on_few_steps_and_says_so(flux):
     four, eight = sample(auto_cache(flux), 4), sample(auto_cache(flux, 4), 8)
     assert four.equals(sample(flux, 4))
-    assert "nothing was skipped, because this run has only 4 evaluations" in four.message
+    assert "nothing was skipped, because steps is 4" in four.message
+    assert "Skipping begins at 7 steps" in four.message and sample(auto_cache(flux), 7).reused_steps
+    assert "With a profile" not in sample(auto_cache(flux, 2, "missing"), 4).message
     assert len(eight.reused_steps) == 2
     assert "Warning: it held back" in eight.message
 

@@ -85,7 +85,7 @@ def changed(key, change):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:-40], "Expecting"),
+        (lambda text: text[:-2], "Expecting"),
         (lambda text: "", "Expecting value"),
         (lambda text: text.replace('"version":1', '"version":2'), "from a newer Slipstream"),
         (lambda _: (SAMPLES / "teacache_calibration_v1.json").read_text(), "a slipstream.teacache"),

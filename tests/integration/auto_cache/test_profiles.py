@@ -1,6 +1,9 @@
 """Learning a profile, and sampling with it."""
 
+from dataclasses import replace
+
 import comfy.samplers
+import numpy as np
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -9,7 +12,9 @@ from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 
 from slipstream.cache_backends.profiles import bands
 from slipstream.cache_backends.profiles.recording import PathRecorder
+from slipstream.harness.benchmarks.fidelity.roughness import roughened
 from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.runtime.methods.auto_cache import profile_files
 from support import patches
 from support.diffusers_twins import demo_model
 from support.models import auto_cache, empty_latent, learn, learning, sample, shared_model, teacache
@@ -154,15 +159,18 @@ def test_a_nearby_schedule_is_served(pixels, steps):
         ("wan", "other", {}, "there is no other.json in models/slipstream"),
         ("flux", "p", {}, "on another model"),
         ("wan", "p", {"sampler": "dpmpp_2m"}, "with euler, and this is dpmpp_2m"),
-        ("wan", "p", {"denoise": 0.3}, "on other sigmas"),
-        ("wan", "p", {"scheduler": "karras"}, "on other sigmas"),
+        ("wan", "p", {"denoise": 0.3}, "with another denoise"),
+        ("wan", "p", {"scheduler": "karras"}, "with another scheduler or shift"),
+        ("wan", "p", {"steps": 20}, "learned at 14 steps, and this is 20"),
         ("wan", "p", {"cfg": 4.0}, "at cfg 1.0, and this is 4.0"),
         ("wan", "p", {"sampler": "euler_ancestral"}, "no earlier step can foretell"),
     ],
 )
 def test_where_it_does_not_fit_the_default_policy_runs_and_says_why(kind, name, job, cause):
     learn(shared_model("wan"), 14, queues=1)
-    ours, default = (sample(auto_cache(shared_model(kind), 2, n), 14, **job) for n in (name, ""))
+    ours, default = (
+        sample(auto_cache(shared_model(kind), 2, n), **{"steps": 14} | job) for n in (name, "")
+    )
     assert ours.equals(default)
     assert cause in ours.message
     assert ours.run["cache"]["warning"]
@@ -260,7 +268,34 @@ def test_learning_keeps_only_a_sample_of_each_step(monkeypatch):
     latent = empty_latent(model, side=32)
     learn(model, 12, latent=latent)
     assert {t.device.type for t in held} == {"cpu"}
-    assert max(t.untyped_storage().nbytes() for t in held) == 2000 * 4 < latent.nbytes / 10
+    # One array has an evaluation's latent and velocity, each with its detail and 32 means.
+    assert max(t.untyped_storage().nbytes() for t in held) == 2 * 2032 * 4 < latent.nbytes / 5
     plain, fast = sample(model, 12, latent), sample(auto_cache(model, 3, "p"), 12, latent)
     assert uses_the_profile(fast)
     assert fast.error(plain) < 0.5 * sample(model, 4, latent).error(plain)
+
+
+def test_a_rough_models_noise_is_learned_apart_from_its_gain():
+    def learned(roughness):
+        learn(roughened(shared_model("flux"), roughness), 16, roughness, queues=1)
+        (entry,) = profile_files.read(roughness).entries
+        return entry.statistics.roughness[0] ** 0.5, entry.statistics.gains(np.ones(16))[1][
+            0
+        ].mean()
+
+    (smooth, spread), (rough, rough_spread) = learned("0"), learned("0.1")
+    assert smooth < 0.002 and rough == pytest.approx(0.1, rel=0.2)
+    assert rough_spread < spread + 10
+
+
+def test_a_profile_that_lost_to_the_default_policy_in_its_trials_is_not_used():
+    model = shared_model("flux")
+    learn(model, 18)
+    (entry,) = profile_files.read("p").entries
+    (compared,) = (trial for trial in entry.trials if trial.default_psnr)
+    for name, lead in (("won", 3), ("lost", -3)):
+        trial = replace(compared, psnr=compared.default_psnr + lead)
+        profile_files.add(name, replace(entry, trials=(trial,)))
+    won, lost, default = (sample(auto_cache(model, 3, name), 18) for name in ("won", "lost", ""))
+    assert lost.equals(default) and not won.equals(default)
+    assert "did 3 dB worse in its own trials" in lost.message

@@ -73,9 +73,9 @@ def per_step(model, measure, **job):
         (measured, 0),
         (teacache, 1),
         (cache_dit, 1),
-        (auto_cache, 2),  # It reads the sigma, and then how far its forecast missed.
-        (with_profile, 2),
-        (learning, 5),  # It reads the sigma, and two bands of the latent and of the velocity.
+        (auto_cache, 3),  # It reads the sigma, the guider's mix, and how far its forecast missed.
+        (with_profile, 3),
+        (learning, 3),  # It reads a sample of the velocity in place of a miss.
     ],
 )
 def test_the_waits_in_an_evaluation_do_not_grow_with_the_blocks(method, most, blocks):
