@@ -1,4 +1,5 @@
 from comfy.model_patcher import ModelPatcher
+from comfy.sd import VAE
 from comfy_api.latest import io
 
 from ..runtime.methods.auto_cache.learning import LearningMethod
@@ -26,12 +27,17 @@ class LearnProfile(io.ComfyNode):
                     tooltip="Each queue adds to this profile, a file in models/slipstream. "
                     "Give Apply Auto Cache the same name.",
                 ),
+                io.Vae.Input(
+                    "vae",
+                    optional=True,
+                    tooltip="Decodes trials for the curve. Without it, the latent preview does.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The model, which samples with no cache.")],
         )
 
     @classmethod
-    def execute(cls, model: ModelPatcher, name: str) -> io.NodeOutput:
-        learning = with_method(model, LearningMethod(clean_name(name)))
+    def execute(cls, model: ModelPatcher, name: str, vae: VAE | None = None) -> io.NodeOutput:
+        learning = with_method(model, LearningMethod(clean_name(name), vae))
         core_caches.remove_from(learning)
         return io.NodeOutput(learning)

@@ -4,6 +4,7 @@ torch has a module for each kind, such as `torch.cuda` or `torch.mps`, and they 
 So this module asks what a kind can do, and names one only where asking does not tell.
 """
 
+import ctypes
 import platform
 import time
 from collections.abc import Iterator
@@ -55,6 +56,12 @@ def wait_for(device: torch.device) -> None:
     """Returns when the device has done all that it has been given."""
     if synchronize := _function(device, "synchronize"):
         synchronize(*([] if device.index is None else [device]))
+
+
+def return_freed_memory(like: torch.Tensor) -> None:
+    """glibc keeps the pages of freed CPU tensors, which for a video latent add up to gigabytes."""
+    if like.device.type == "cpu" and like.nbytes > 4e6 and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def has_float64(device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-// The fidelity that a profile expects at each speed-up.
+// The fidelity that nine pictures in ten keep at each speed-up.
 import { element } from "./dom.js";
 
 const SVG = "http://www.w3.org/2000/svg";
@@ -18,21 +18,24 @@ function scale(values, start, end) {
 }
 
 export function fidelityCurve(expected) {
-  const x = scale(expected.map((point) => point.speedup), SIDE, WIDTH - SIDE);
-  const y = scale(expected.map((point) => point.psnr), HEIGHT - BOTTOM, TOP);
+  // The points are spaced evenly, since their labels would crowd at the slow end.
+  const speedups = expected.map((point) => point.speedup);
+  const place = scale([0, expected.length - 1], SIDE, WIDTH - SIDE);
+  const x = (speedup) => place(speedups.indexOf(speedup));
+  const y = scale(expected.map((point) => point.tenth_percentile), HEIGHT - BOTTOM, TOP);
   const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "Expected fidelity at each speed-up" });
   svg.append(
     shape("line", { x1: 0, x2: WIDTH, y1: HEIGHT - 20, y2: HEIGHT - 20 }),
-    shape("polyline", { points: expected.map((point) => `${x(point.speedup)},${y(point.psnr)}`).join(" ") }),
+    shape("polyline", { points: expected.map((point) => `${x(point.speedup)},${y(point.tenth_percentile)}`).join(" ") }),
   );
-  for (const { speedup, psnr, pictures } of expected) {
+  for (const { speedup, psnr: mean, tenth_percentile: psnr } of expected) {
     const dot = shape("circle", { cx: x(speedup), cy: y(psnr), r: 4 });
-    dot.append(shape("title", {}, `Measured on ${pictures} of your pictures`));
+    dot.append(shape("title", {}, `The mean is ${mean.toFixed(0)} dB`));
     svg.append(
       dot,
       shape("text", { x: x(speedup), y: y(psnr) - 8 }, `${psnr.toFixed(0)} dB`),
       shape("text", { x: x(speedup), y: HEIGHT - 5 }, `${speedup.toFixed(1)}×`),
     );
   }
-  return element("div", "slipstream-curve", element("div", "slipstream-title", "Fidelity to expect at each speedup"), svg);
+  return element("div", "slipstream-curve", element("div", "slipstream-title", "Nine pictures in ten keep this, at each speed-up"), svg);
 }

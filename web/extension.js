@@ -3,11 +3,14 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { completeIfReplacement, noteMissingNodes } from "./old_workflows.js";
 import { Panel } from "./panel.js";
+import { profileMenu, refreshProfiles } from "./profiles.js";
 import { activeTab, noteQueueing, queueOf, rootGraph } from "./queues.js";
 import { addRun, addSteps, isFinished, resultIn, resultsOf, setReport, setTally } from "./results.js";
 import { changeBetween } from "./settings.js";
+import { SPEED_UP } from "./speed_up.js";
 
 const SHOWS = {
+  [SPEED_UP]: "cache",
   SlipstreamStepTiming: "chart",
   SlipstreamTimingReport: "chart",
   SlipstreamTeaCache: "cache",
@@ -133,6 +136,7 @@ app.registerExtension({
     listen("execution_start", () => {});
     listen("slipstream.steps", deliver(addSteps));
     listen("slipstream.run", deliver(addRun));
+    listen("slipstream.run", refreshProfiles, ({ run }) => run.learning);
     listen("slipstream.encode", deliver(setTally));
     listen("slipstream.activity", (queue, { node, text }) => (resultIn(queue, node).activity = text));
     listen(
@@ -156,7 +160,14 @@ app.registerExtension({
   },
   nodeCreated(node) {
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
+    if (node.comfyClass === "SlipstreamAutoCache") refreshProfiles();
     completeIfReplacement(node);
+  },
+  loadedGraphNode(node) {
+    panels.get(node)?.showStored();
+  },
+  getNodeMenuItems(node) {
+    return node.comfyClass === "SlipstreamAutoCache" ? profileMenu(node) : [];
   },
   async afterConfigureGraph() {
     await noteMissingNodes(rootGraph());

@@ -4,7 +4,9 @@ import { app } from "../../scripts/app.js";
 import { chartScale, logLine, runChart } from "./chart.js";
 import { fidelityCurve } from "./curve.js";
 import { element } from "./dom.js";
-import { isFinished } from "./results.js";
+import { activeTab } from "./queues.js";
+import { isFinished, resultsOf } from "./results.js";
+import { SPEED_UP, forgetButton, keepPlan, storedCurves } from "./speed_up.js";
 import { wipe } from "./wipe.js";
 import { duration } from "./wording.js";
 
@@ -49,6 +51,7 @@ export class Panel {
     this.shows = shows;
     this.key = panelsMade++;
     this.root = element("div", "slipstream slipstream-widget");
+    this.stored = []; // These curves show while there is no result.
     this.fill(null);
     // In the properties panel the front end would draw it as an input, and take that one's size.
     const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => this.height + 20 };
@@ -71,14 +74,35 @@ export class Panel {
     app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
   }
 
+  /** This does not hold up the loading of the workflow. */
+  showStored() {
+    if (this.node.comfyClass !== SPEED_UP) return;
+    const showCurves = (curves) => {
+      this.stored = curves;
+      if (!this.view) this.show(null);
+    };
+    storedCurves(this.node).then(showCurves, (error) => console.warn("Slipstream could not show a curve", error));
+  }
+
+  forgotten() {
+    const results = resultsOf(activeTab());
+    for (const id of [...results.keys()]) if (id.split(":").at(-1) === String(this.node.id)) results.delete(id);
+    this.stored = [];
+    this.show(null);
+  }
+
   show(view, titleOf) {
+    this.view = view;
+    if (view && this.node.comfyClass === SPEED_UP) keepPlan(this.node, view.runs);
     this.fill(view, titleOf);
     this.fit();
   }
 
   fill(view, titleOf) {
     const notes = view ? [...view.statuses, view.note, !view.isStopped && view.activity] : ["Queue the workflow to see the result here."];
-    const content = view ? (this.shows === "chart" ? charts : messages)(view, titleOf, this.shows) : [];
+    const content = view ? (this.shows === "chart" ? charts : messages)(view, titleOf, this.shows) : [...this.stored];
+    const forget = this.node.comfyClass === SPEED_UP && forgetButton(this.node, () => this.forgotten());
+    if (forget) content.push(forget);
     this.root.replaceChildren(...notes.filter(Boolean).map(note), ...(view?.tallies ?? []).map(logLine), ...content);
     this.root.classList.toggle("slipstream-stale", Boolean(view?.isStale));
     this.wide = content.some((child) => child.className in HEIGHTS);

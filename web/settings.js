@@ -18,6 +18,7 @@ function describe(graph, keepsSeeds, ids) {
     const inputs = (node?.inputs ?? []).filter((input) => input.link != null).map((input) => [input.name, links.get(input.link)]);
     for (const [, source] of inputs) if (source) wanted.add(String(source[0])); // bypassed nodes too
     let values = node?.widgets_values;
+    if (node?.type === "SlipstreamSpeedUp") values = values?.slice?.(0, 1); // Its plan is a result, and no setting.
     if (Array.isArray(values) && !keepsSeeds) values = values.map((value, at) => (SEED_CONTROLS.includes(values[at + 1]) ? null : value));
     described[id] = [node?.type, node?.mode, values, inputs];
   }

@@ -16,7 +16,7 @@ from .kriging import KrigingRules
 from .policy import EvaluationSchedule
 
 JUMP_RATIO, LEAST_JUMP = 8.0, 0.05  # A jump is this many times the recent misses, and this large.
-LARGEST_DRIFT = 0.2  # This bounds a miss times the length of its gap in t.
+LARGEST_DRIFT = 0.4  # This bounds a miss times the length of its gap in t.
 
 
 class Alarm:

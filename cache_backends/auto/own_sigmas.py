@@ -36,9 +36,13 @@ class Refinement:
     weights: np.ndarray  # It holds L, as (evaluations of this schedule, the sampler's own).
 
 
+def is_falling(times: np.ndarray) -> bool:
+    return len(times) > 2 and bool((np.diff(times) < 0).all())
+
+
 def can_refine(schedule: EvaluationSchedule) -> bool:
     """Interpolating in t needs one evaluation for each sigma, and no jump between two."""
-    return not schedule.restarts and bool((np.diff(schedule.times) < 0).all())
+    return not schedule.restarts and is_falling(schedule.times)
 
 
 def lagrange(known: np.ndarray, time: float) -> list[float]:

@@ -44,6 +44,11 @@ class EvaluationPlan:
     mixes: list[np.ndarray]
     expected_misses: np.ndarray  # Each real velocity's forecast should miss by this share of it.
 
+    @property
+    def halfway(self) -> int:
+        """After this many real evaluations, their misses tell a hard picture from an easy one."""
+        return len(self.real) // 2 + 1
+
     def on(self, positions: np.ndarray) -> "EvaluationPlan":
         """Returns the plan with only the mixes for these of its positions."""
         rows = np.resize(np.isin(self.positions, positions), self.mixes[0].shape[1])
@@ -76,7 +81,24 @@ class Planner:
         self._jitter = JITTER * (self._start**2).sum(-1) + 1e-30
 
     def plan(self, budget: int) -> EvaluationPlan:
-        real = self._search(budget)
+        return self._plan_of(self._search(budget))
+
+    def with_more(self, plan: EvaluationPlan) -> EvaluationPlan | None:
+        """Returns the plan with a quarter more evaluations after its first half, if any fit."""
+        real, self._work = np.searchsorted(self._positions, plan.real), 0.0
+        start = real[plan.halfway - 1]
+        for _ in range(max(1, len(real) // 4)):
+            taken = np.ceil(self._positions[real])
+            free = [
+                i
+                for i, at in enumerate(self._positions)
+                if i > start and at % 1 == 0 and at not in taken
+            ]
+            if free:
+                _, real = self._best(np.array([np.union1d(real, [index]) for index in free]))
+        return self._plan_of(real) if len(plan.real) < len(real) < self.evaluations else None
+
+    def _plan_of(self, real: np.ndarray) -> EvaluationPlan:
         known = self._simulate(real[None])[1][:, 0]
         velocities = self._both_halves(self._velocities, known.shape[-1])
         products, cross = known @ known.swapaxes(1, 2), known @ velocities.swapaxes(1, 2)

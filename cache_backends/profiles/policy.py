@@ -4,7 +4,9 @@ Its known tensors are the start latent and every real velocity so far. After eac
 the plan has the weights on those that best estimate every velocity of the run, band by band.
 """
 
+import math
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -67,6 +69,14 @@ class BandedDebt(Debt):
         return self.mixed(self.owed(self._response[:, index].ravel(), slice(self.count)))
 
 
+@dataclass(frozen=True)
+class Reserve:
+    """A plan with more evaluations, for a picture that turns out harder than `difficulty`."""
+
+    plan: EvaluationPlan
+    difficulty: float
+
+
 class ProfilePolicy(AtOwnSigmas):
     def __init__(
         self,
@@ -76,10 +86,11 @@ class ProfilePolicy(AtOwnSigmas):
         bands: Bands,
         mask: torch.Tensor | None,
         changes: tuple[int, ...] | None,
+        reserve: Reserve | None = None,
     ) -> None:
         """`changes` are where the request changed in learning. With None, it never falls back."""
         fine = refined(schedule, response, plan.real)
-        self.follower = PlanFollower(plan.on(fine.positions), fine, bands, mask, changes)
+        self.follower = PlanFollower(plan.on(fine.positions), fine, bands, mask, changes, reserve)
         super().__init__(self.follower, fine)
 
 
@@ -93,12 +104,16 @@ class PlanFollower:
         bands: Bands,
         mask: torch.Tensor | None,
         changes: tuple[int, ...] | None,
+        reserve: Reserve | None = None,
     ) -> None:
         self.fallback_cause = ""  # It is set once the default policy has taken over.
         self._plan, self._schedule, self._response = plan, fine.schedule, fine.response
         self._bands, self._mask, self._changes = bands, mask, changes
-        self._positions = fine.positions
-        self._debt = BandedDebt(fine.response, plan.mixes[-1].shape[2], bands, mask)
+        self._positions, self._reserve = fine.positions, reserve
+        self._excesses: list[float] = []
+        self._debt = BandedDebt(
+            fine.response, (reserve.plan if reserve else plan).mixes[-1].shape[2], bands, mask
+        )
         self._fallback: Forecaster | None = None
         self._index = self._stage = 0  # The stage is the number of real evaluations so far.
 
@@ -142,9 +157,18 @@ class PlanFollower:
         for row, part in zip(self._rows, velocity, strict=True):
             self._debt.given[:, row, self._debt.count] = 1
             self._debt.keep(part)
+        if miss and math.isfinite(miss):
+            self._excesses.append(20 * math.log10(miss / (expected + 1e-9)))
         self._stage += 1
+        is_halfway = self._stage == self._plan.halfway
+        if is_halfway and self._reserve and (self.difficulty() or 0) > self._reserve.difficulty:
+            self._plan, self._reserve = self._reserve.plan.on(self._positions), None
         self._debt.estimated[..., : self._debt.count] = self._plan.mixes[self._stage]
         return velocity, Decision(Reason.BUDGET, miss)
+
+    def difficulty(self) -> float | None:
+        """Returns by how many dB the forecasts so far have missed more than the plan expected."""
+        return round(min(max(fmean(self._excesses), -100), 100), 2) if self._excesses else None
 
     def _is_unforeseen(self, request: Request) -> bool:
         index = np.ceil(self._positions[self._index])

@@ -27,7 +27,9 @@ class Conditions:
     parameters: NonNegativeInt
     file: str  # It is empty where the loader does not tell.
     sampler: str
-    times: Annotated[tuple[Statistic, ...], Field(min_length=1)]  # Each evaluation has a t.
+    times: Annotated[
+        tuple[Statistic, ...], Field(min_length=1, max_length=1200)
+    ]  # Each evaluation has a t.
     end_time: Statistic
     restarts: tuple[NonNegativeInt, ...]
     cfg: Statistic | None
@@ -52,11 +54,11 @@ class Conditions:
             (self._is_near(run), self._other_schedule(run)),
             (self.restarts == run.restarts, "with other ranges for its prompts or ControlNets"),
             (
-                _is_alike(self.cfg, run.cfg) and (self.cfg == 1) == (run.cfg == 1),
+                is_alike(self.cfg, run.cfg) and (self.cfg == 1) == (run.cfg == 1),
                 f"at cfg {self.cfg}, and this is {run.cfg}",
             ),
             (
-                _is_alike(self.guidance, run.guidance),
+                is_alike(self.guidance, run.guidance),
                 f"at guidance {self.guidance}, and this is {run.guidance}",
             ),
         ]
@@ -95,10 +97,10 @@ class Conditions:
         return is_as_long and bool(np.abs(own - other).max() <= LARGEST_TIME_SHIFT)
 
 
-def _is_alike(one: float | None, other: float | None) -> bool:
+def is_alike(one: float | None, other: float | None, ratio: float = LARGEST_GUIDANCE_RATIO) -> bool:
     if one is None or other is None or one == other:
         return one == other
-    return max(one, other) <= LARGEST_GUIDANCE_RATIO * min(one, other)
+    return max(one, other) <= ratio * min(one, other)
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Trial:
     pictures: PositiveInt
     psnr: Statistic | None  # It is the latent's, and None if these pictures had been learned from.
     default_psnr: Statistic | None = None  # The default policy kept this, with the same budget.
+    decibels: tuple[Statistic, ...] = ()  # Each picture had this PSNR on Measure Fidelity's scale.
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +129,18 @@ class Entry:
             runs=self.runs + later.runs,
             trials=self.trials + later.trials,
         )
+
+    def under(self, run: Conditions) -> "Entry":
+        """Returns the entry as it would be under a nearby schedule."""
+        own, statistics = self.conditions, self.statistics
+        if not own.has_times_of(run):
+            statistics = statistics.at_times(np.array(own.times), np.array(run.times))
+        trials = self.trials if len(own.times) == len(run.times) else ()
+        return replace(self, conditions=run, statistics=statistics, trials=trials)
+
+    def with_roughness_of(self, other: "Entry | None") -> "Entry":
+        roughness = other.statistics.roughness if other else None
+        return replace(self, statistics=replace(self.statistics, roughness=roughness))
 
 
 class DoesNotFit(Exception):
@@ -156,16 +171,8 @@ class Profile:
         ]
         changes = fitting[-1].changes if fitting and changes is None else changes
         if fitting := [entry for entry in fitting if entry.changes == changes]:
-            return reduce(add, (_under(entry, run) for entry in fitting))
+            return reduce(add, (entry.under(run) for entry in fitting))
         if not self.entries:
             raise DoesNotFit("it has learned nothing yet")
         other_changes = (math.inf, "on a run whose cfg or patches changed at other steps")
         raise DoesNotFit(f"it was learned {max(m or other_changes for m in misfits)[1]}")
-
-
-def _under(entry: Entry, run: Conditions) -> Entry:
-    own, statistics = entry.conditions, entry.statistics
-    if not own.has_times_of(run):
-        statistics = statistics.at_times(np.array(own.times), np.array(run.times))
-    trials = entry.trials if len(own.times) == len(run.times) else ()
-    return replace(entry, conditions=run, statistics=statistics, trials=trials)

@@ -1,5 +1,6 @@
 """Step policies that watch a plain run, and then fast runs of the same picture."""
 
+import hashlib
 import math
 from dataclasses import dataclass, replace
 
@@ -73,9 +74,21 @@ class PathRecorder:
         values = np.array([path.shape[1] for path in paths])
         return PathStatistics(pictures, values, pictures * products, self.no_deviations())
 
+    def result_hash(self) -> str:
+        """Tells this picture from any other. Nothing of it can be had back."""
+        return (
+            hashlib.sha256(self.samples[-1].latent[0].numpy().tobytes()).hexdigest()[:16]
+            if self.samples
+            else ""
+        )
+
     def energy(self, index: int) -> float:
         """Returns the mean square of a velocity's detail, which the roughness is a share of."""
         return float(self.samples[index].velocity[0][0].square().mean())
+
+
+class TooCostly(Exception):
+    """A fast run has asked for more evaluations than it was allowed."""
 
 
 class DeviationRecorder:
@@ -85,7 +98,10 @@ class DeviationRecorder:
     so that the velocity differs from the plain run's by two draws of the model's own noise.
     """
 
-    def __init__(self, policy: StepPolicy, plain: PathRecorder, roughness: np.ndarray | None):
+    def __init__(
+        self, policy: StepPolicy, plain: PathRecorder, roughness: np.ndarray | None, most: float
+    ) -> None:
+        self.count, self._most = 0, most
         self._policy, self._plain, self._index = policy, plain, 0
         self.deviations, self.roughness = plain.no_deviations(), roughness
 
@@ -97,6 +113,9 @@ class DeviationRecorder:
 
     def computed(self, watched: "_Watched", x: torch.Tensor) -> torch.Tensor:
         plain, index = self._plain, watched.index
+        if self.count >= self._most:
+            raise TooCostly
+        self.count += 1
         x = x * (1 + NUDGE) if self.roughness is None else x
         answer = watched.request.compute(x.clone())
         own = EvaluationSample.of(plain.bands, watched.sigma, watched.scale, x, answer)

@@ -32,6 +32,8 @@ class StoredEntry(BaseModel):
             raise ValueError("its lists are not as long as its conditions say")
         if min(self.deviations[: bands * count]) < 0:
             raise ValueError("its deviations hold a negative square")
+        if any(abs(root[0]) < 1e-9 for root in self.roots[:1]):
+            raise ValueError("its roots say that the start latent was zero")
         return self
 
     @classmethod

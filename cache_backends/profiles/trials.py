@@ -13,6 +13,9 @@ from .profile import Trial
 SPEEDUPS = (2, 3, 4, 5, 6)
 FEW_STEP_SPEEDUPS, FEW_STEPS = (1.3, 1.6, 2, 2.6, 3, 4), 16
 HIGHEST_DB = 80.0  # It stands for equal latents.
+# Most pictures vary by 3 to 5 dB. But on some models one in ten tips over into another picture,
+# which a few trials seldom see. This spread allows for that, and counts as so many pictures.
+PRIOR_SPREAD, PRIOR_PICTURES = 8.0, 12
 LATEST_TRIALS = 4  # A figure rests on only this many, since early ones tried a poorer profile.
 
 
@@ -52,27 +55,36 @@ def lead_over_default(trials: tuple[Trial, ...], budget: int) -> float | None:
     return fmean(leads[-LATEST_TRIALS:]) if leads else None
 
 
-def latent_psnr(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> float:
-    """Returns the worst track's PSNR against each picture's own range, as a mean over pictures."""
+def track_psnrs(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> torch.Tensor:
+    """Returns PSNRs of the latent against each picture's own range, as (tracks, pictures)."""
     figures = []
     for wanted, found in zip(bands.tracks(plain), bands.tracks(fast), strict=True):
         peak = wanted.amax((1, 2)) - wanted.amin((1, 2))
-        decibels = 10 * (peak**2 / (found - wanted).square().mean((1, 2))).log10()
-        figures.append(float(decibels.nan_to_num(HIGHEST_DB).clamp(0, HIGHEST_DB).mean()))
-    return round(min(figures), 2)
+        figures.append(10 * (peak**2 / (found - wanted).square().mean((1, 2))).log10())
+    return torch.stack(figures).nan_to_num(HIGHEST_DB).clamp(0, HIGHEST_DB)
 
 
-def expected_psnr(trials: tuple[Trial, ...]) -> dict[int, tuple[float, int]]:
-    """Maps each budget to the mean PSNR on pictures not yet learned from, and their count."""
-    expected = {}
-    for budget in sorted({trial.evaluations for trial in trials}, reverse=True):
-        own = [
-            (t.psnr, t.pictures) for t in trials if t.evaluations == budget and t.psnr is not None
-        ]
-        if latest := own[-LATEST_TRIALS:]:
-            pictures = sum(count for _, count in latest)
-            expected[budget] = (sum(psnr * count for psnr, count in latest) / pictures, pictures)
-    return expected
+def latent_psnr(bands: Bands, plain: torch.Tensor, fast: torch.Tensor) -> float:
+    """Returns the worst track's mean over the pictures."""
+    return round(float(track_psnrs(bands, plain, fast).mean(1).min()), 2)
+
+
+def latest_decibels(trials: tuple[Trial, ...]) -> dict[int, list[float]]:
+    """Maps each budget, the largest first, to the PSNRs of pictures not yet learned from."""
+    scored = [trial for trial in trials if trial.decibels]
+    budgets = sorted({trial.evaluations for trial in scored}, reverse=True)
+    latest = {b: [t for t in scored if t.evaluations == b][-LATEST_TRIALS:] for b in budgets}
+    return {budget: [each for t in own for each in t.decibels] for budget, own in latest.items()}
+
+
+def margin_of(decibels: list[float]) -> float:
+    """Returns how far under the mean of these few pictures the tenth percentile of all may lie.
+
+    It is the prediction interval of a normal distribution, whose spread is pooled with a prior.
+    """
+    count, mean = len(decibels), fmean(decibels)
+    squares = PRIOR_PICTURES * PRIOR_SPREAD**2 + sum((each - mean) ** 2 for each in decibels)
+    return 1.28 * math.sqrt(squares / (PRIOR_PICTURES + count - 1) * (1 + 1 / count))
 
 
 def improvement_db(before: Planner, after: Planner) -> float:

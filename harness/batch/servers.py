@@ -1,5 +1,7 @@
 """Where a batch's runs go. A run whose folder has its run.json is done, so a batch resumes."""
 
+import hashlib
+import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -34,6 +36,11 @@ class Servers(Protocol):
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Works on enough items at a time to keep every server busy."""
+
+
+def hash_of(prompt: Prompt) -> str:
+    """Names a folder, so that a changed workflow runs again."""
+    return hashlib.sha256(json.dumps(prompt, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def is_done(folder: Path) -> bool:

@@ -1,7 +1,5 @@
 """Several workflows on several seeds. A failed run does not stop the others."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,7 @@ from ..api.client import Prompt
 from ..console import say
 from ..errors import HarnessError, ServerGone
 from ..graphs.values import reseeded
-from .servers import Servers, Task, is_done
+from .servers import Servers, Task, hash_of, is_done
 
 RUNS = "runs"
 
@@ -32,8 +30,7 @@ def planned(
         for offset in range(seeds):
             # Further seeds keep the loaded models.
             task = Task(reseeded(prompt, offset), timeout, offset == 0, warms_up)
-            key = hashlib.sha256(json.dumps(task.prompt, sort_keys=True).encode()).hexdigest()
-            name = f"{path.stem[:60]}-{offset + 1}-{key[:8]}"
+            name = f"{path.stem[:60]}-{offset + 1}-{hash_of(task.prompt)}"
             runs.append(Run(path, offset, task, folder / RUNS / name))
     return runs
 

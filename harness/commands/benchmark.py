@@ -19,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=("flux", "wan-1.3b", "wan-14b"),
         help="measure the caches on a model of this size instead, through a server on a GPU",
     )
+    instead("--speed-up", action="store_true", help="measure Speed Up's promise instead")
     instead("--transfer", action="store_true", help="measure a profile on other jobs instead")
     instead(
         "--usage",
@@ -52,7 +53,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the picture's side (default: 192; 1024 on a GPU or with --encode)",
     )
     add = parser.add_argument_group(
-        "with --fidelity", "The first six may be repeated. Without them, all are drawn from."
+        "with --fidelity, or --speed-up and --model",
+        "The first six may be repeated. Without them, all are drawn from.",
     ).add_argument
     add("--model", action="append", help="such as cifar10-flow or mixture-b-eps")
     add("--scheduler", action="append")
@@ -90,6 +92,15 @@ def execute(flags: argparse.Namespace) -> int:
 
         transfer.run_benchmark(flags.seed)
         return 0
+    if flags.speed_up:
+        from ..benchmarks.fidelity import grid, speed_up
+
+        jobs = speed_up.standard_jobs(flags.seed)
+        if flags.model:
+            given = (flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness)
+            settings = grid.Axes.chosen(*given).draw(flags.settings, flags.seed)
+            jobs = [speed_up.Job(setting, 30) for setting in settings]
+        return int(not speed_up.run_benchmark(jobs))
     if flags.fidelity:
         from ..benchmarks.fidelity import grid
 

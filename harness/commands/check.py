@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from ..api.progress import show_progress
+from ..batch.servers import OneServer
+from ..batch.settling import LEARNING, settled
 from ..compare.comparison import Comparison, Gates
 from ..compare.results import read_result
 from ..console import say
@@ -39,6 +41,7 @@ def execute(flags: argparse.Namespace) -> int:
     check_unused(folder)
     with connected(flags) as client:
         new = prepared(flags, workflow, client)
+        new = settled(OneServer(client), new, flags.timeout, folder / LEARNING)
         base = prepared(flags, other, client) if other else without_lossy(new, client.object_info)
         if base == new:
             raise HarnessError(

@@ -11,6 +11,7 @@ from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..api.stages import STAGES
 from ..batch.servers import Servers
+from ..batch.settling import LEARNING, settled
 from ..batch.workflows import RUNS, planned, run_all
 from ..console import say
 from ..graphs.edits import without_lossy
@@ -58,10 +59,18 @@ def execute(flags: argparse.Namespace) -> int:
 def _run_many(flags: argparse.Namespace) -> int:
     workflows = {path: read_workflow(path) for path in (flags.workflow, *flags.more)}
     folder = flags.output or unused_folder(OUTPUT_PARENT, flags.workflow.stem)
-    check = check_writable if (folder / RUNS).is_dir() else check_unused
+    check = (
+        check_writable
+        if any((folder / each).is_dir() for each in (RUNS, LEARNING))
+        else check_unused
+    )
     check(folder)
     with batch_servers(flags) as servers:
         prompts = {path: _prompt(flags, each, servers) for path, each in workflows.items()}
+        prompts = {
+            path: settled(servers, each, flags.timeout, folder / LEARNING)
+            for path, each in prompts.items()
+        }
         runs = planned(prompts, flags.seeds, flags.timeout, flags.warmup, folder)
         say(f"{len(runs)} runs. To resume them, give --output {folder}")
         errors = run_all(servers, runs)

@@ -19,6 +19,7 @@ from ...nodes.learn_profile import LearnProfile
 from ...nodes.measure_fidelity import MeasureFidelity
 from ...nodes.parallel.parallel_vae_loader import ParallelVAELoader
 from ...nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
+from ...nodes.speed_up import SpeedUp
 from ...nodes.step_timing import StepTiming
 from ...nodes.teacache import ApplyTeaCache
 from ...nodes.timing_report import TimingReport
@@ -62,6 +63,7 @@ class NodeChecks:
     def parts(self) -> dict[str, Part]:
         return {
             **{name: partial(self._cache, name) for name in CACHES},
+            "Speed Up": self._speed_up,
             "Learn Auto Cache Profile": self._learning,
             "Measure Fidelity": self._fidelity,
             "Per-Step Timing and Timing Report": self._timing,
@@ -92,6 +94,13 @@ class NodeChecks:
         (apply, off, on), model = CACHES[name], self._model()
         require(_sample(apply(model, off)).equal(_sample(model)), "it changes the result when off")
         return f"Exact when off. When on, {self._skipping(apply(model, on))}."
+
+    def _speed_up(self) -> str:
+        model = self._model()
+        fast = SpeedUp.execute(model, encoders.image_vae(32, 1), 25)[0]
+        for seed in (1, 2, 3):
+            require(_sample(fast, seed).equal(_sample(model, seed)), "it is not exact as it learns")
+        return f"Exact while it learns. Once settled, {self._skipping(fast)}."
 
     def _learning(self) -> str:
         model = self._model()

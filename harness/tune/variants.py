@@ -83,7 +83,9 @@ def before_samplers(
         raise HarnessError(f"This ComfyUI does not have {kind}.")
     declared = object_info[kind]["input"]
     widgets = {**declared["required"], **declared.get("optional", {})}
-    defaults = {name: spec[1].get("default") for name, spec in widgets.items() if name != "model"}
+    defaults = {
+        name: spec[1].get("default") for name, spec in widgets.items() if "default" in spec[1]
+    }
     prompt, added = copy.deepcopy(prompt), {}
     for node_id, node in prompt.items():
         gives = object_info.get(node["class_type"], {}).get("output", ())

@@ -1,4 +1,4 @@
-"""GET /slipstream/profile?name=NAME gives a profile's file, so that the harness can keep it."""
+"""Routes that give a profile's file to the harness, and the profiles' names to the page."""
 
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 def register_routes() -> None:
     if server := prompt_server():
         server.routes.get("/slipstream/profile")(_profile)
+        server.routes.get("/slipstream/profiles")(_names)
 
 
 async def _profile(request: "Request") -> "Response":
@@ -25,3 +26,9 @@ async def _profile(request: "Request") -> "Response":
         return web.Response(status=400, text=str(error))
     body = profile_files.path_of(name).read_bytes()
     return web.Response(body=body, content_type="application/json")
+
+
+async def _names(request: "Request") -> "Response":
+    from aiohttp import web
+
+    return web.json_response(profile_files.names())

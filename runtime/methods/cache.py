@@ -109,7 +109,7 @@ class CacheRun(MethodRun, ABC):
             text = f"it is off, because a later node put {self.job.core_cache} on this model."
             return [Note(text, is_warning=True)]
         if not latent.isfinite().all():
-            return [_not_finite(reused, len(calls))]
+            return [not_finite(reused, len(calls))]
         if not reused:
             cause = self.held_back or (
                 self.why_nothing_was_skipped(calls)
@@ -126,7 +126,7 @@ class CacheRun(MethodRun, ABC):
         return notes
 
 
-def _not_finite(reused: int, calls: int) -> Note:
+def not_finite(reused: int, calls: int) -> Note:
     suspect = (
         f"It reused {reused} of {calls} model calls: bypass this node to rule it out"
         if reused

@@ -40,12 +40,15 @@ class PageEvents:
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
 
     def _workflow_id(self) -> object:
-        running = dict(self._server.prompt_queue.currently_running)
-        for _, prompt_id, _, extra, *_ in running.values():
-            workflow = (extra.get("extra_pnginfo") or {}).get("workflow")
-            if prompt_id == self._prompt_id and isinstance(workflow, dict):
-                return workflow.get("id")
-        return None
+        workflow = ((running_extra_data() or {}).get("extra_pnginfo") or {}).get("workflow")
+        return workflow.get("id") if isinstance(workflow, dict) else None
+
+
+def running_extra_data() -> dict[str, Any] | None:
+    """Returns the running prompt's `extra_data`, in the copy that /history will hold."""
+    running = dict(server.prompt_queue.currently_running) if (server := prompt_server()) else {}
+    own = (item[3] for item in running.values() if item[1] == journal.executing_prompt())
+    return next(own, None)
 
 
 def show_activity(node: str | None, text: str) -> None:

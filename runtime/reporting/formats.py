@@ -5,7 +5,7 @@ Only the fields that we read back are listed, since a version may gain others.
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,15 +13,18 @@ from pydantic import (
     Field,
     FiniteFloat,
     NonNegativeInt,
+    PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from ...cache_backends.coefficients import Signal
 from ...cache_backends.profiles.stored import StoredEntry
+from ...cache_backends.speed_up.lesson import Decibels, Kind, Lesson
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
-PROFILE = "slipstream.profile"
-NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 1}
+PROFILE, LESSONS, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstream.plan"
+NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 1, LESSONS: 1, PLAN: 1}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -102,11 +105,48 @@ class StoredProfile(Header):
     entries: list[StoredEntry]
 
 
+Weights = Annotated[
+    tuple[Annotated[int, Field(ge=-127, le=127)], ...], Field(min_length=256, max_length=256)
+]
+
+
+class StoredLessons(Header):
+    weights: Weights
+    lessons: tuple[Lesson, ...]
+
+
+class PlanStage(Strict):
+    """How one sampler ran under Speed Up, with all that it takes to run so again."""
+
+    weights: Weights
+    fidelity: Annotated[float, Field(gt=0, le=100)]
+    target: Decibels
+    kind: Kind
+    evaluations: PositiveInt
+    run: str | None  # While a job is being learned, a stage holds for this one picture only.
+    lesson: Lesson
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> "PlanStage":
+        if self.kind != "plain" and not 2 <= self.evaluations < self.lesson.evaluations:
+            raise ValueError("its evaluations are not those of a faster run")
+        if self.kind == "profile" and self.lesson.profile is None:
+            raise ValueError("it has no profile to follow")
+        return self
+
+
+class StoredPlan(Header):
+    stages: Annotated[tuple[PlanStage, ...], Field(min_length=1, max_length=8)]
+
+
+Form = TypeVar("Form", bound=Header)
 FORMS: dict[str, type[Header]] = {
     RUN: RunResult,
     TIMING: TimingReport,
     CALIBRATION: Calibration,
     PROFILE: StoredProfile,
+    LESSONS: StoredLessons,
+    PLAN: StoredPlan,
 }
 
 
@@ -127,6 +167,10 @@ def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
     return stored
+
+
+def read_typed(content: bytes, name: str, form: type[Form]) -> Form:
+    return form.model_validate_json(json.dumps(read_stored(content, name)))
 
 
 def lossy_reports(run: Mapping[str, Any]) -> list[dict[str, Any]]:

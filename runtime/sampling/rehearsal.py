@@ -39,6 +39,10 @@ class Rehearsal:
     adds_noise: bool
     hooks: list[int]  # at each evaluation, the post-cfg functions that it adds to read the uncond
 
+    def response_bytes(self) -> bytes:
+        """Returns a key for what was planned on this response."""
+        return b"" if self.response is None else self.response.tobytes()
+
 
 class _StandInGuider:
     """Answers in the guider's place. Samplers find the model's noise schedule through it."""

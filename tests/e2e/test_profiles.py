@@ -55,6 +55,16 @@ def test_the_route_gives_nothing_but_profiles(server):
         ),
         ("cifar10-flow", "euler", 8, {2: 37}),
         pytest.param("cifar10-flow", "res_multistep", 20, {2: 44}, marks=pytest.mark.thorough),
+        pytest.param(
+            "cifar10-flow",
+            "res_multistep",
+            8,
+            {2: 33},
+            marks=[
+                pytest.mark.thorough,
+                pytest.mark.xfail(strict=True, reason="it reaches 31.8 dB"),
+            ],
+        ),
         ("demo-flux", "euler", 28, {4: 43}),
     ],
 )

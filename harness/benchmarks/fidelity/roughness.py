@@ -1,6 +1,7 @@
 """Makes a smooth fp32 model rough, as real ones are in bf16 or fp8 with quantised attention."""
 
 import zlib
+from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -14,6 +15,7 @@ def roughened(model: ModelPatcher, roughness: str) -> ModelPatcher:
 
     The noise is seeded by the input. So a run repeats, and the least change draws it anew.
     """
+    sampling: Any = model.get_model_object("model_sampling")
 
     def noisy(
         executor: WrapperExecutor,
@@ -34,7 +36,7 @@ def roughened(model: ModelPatcher, roughness: str) -> ModelPatcher:
     ) -> torch.Tensor:
         return executor(x.bfloat16().float(), *args, **kwargs).bfloat16().float()
 
-    model, sampling = model.clone(), model.get_model_object("model_sampling")
+    model = model.clone()
     if roughness == "bf16" and hasattr(model.model.diffusion_model, "predictor"):
         # These are not ComfyUI's own layers, so only their input and output can be rounded.
         model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "roughness", rounded)

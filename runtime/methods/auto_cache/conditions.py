@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import torch
 
-from ....cache_backends.profiles.bands import Bands
+from ....cache_backends.profiles.bands import SAMPLE_SIZE, Bands
 from ....cache_backends.profiles.profile import Conditions, DoesNotFit
 from ...models.registry import model_name
 from ...sampling.job import SamplingJob
@@ -37,7 +37,7 @@ def bands_of(job: SamplingJob) -> Bands:
 
 
 def conditions_of(job: SamplingJob) -> Conditions:
-    parts, schedule, model = len(response_of(job)), job.rehearsal.schedule, job.guider.inner_model
+    schedule, model = job.rehearsal.schedule, job.guider.inner_model
     end_sigma = job.schedule.sigmas[-1]
     scale = np.interp(end_sigma, [0, schedule.sigmas[-1]], [1, schedule.scales[-1]])
     guidance = all_conds(job.guider)[0].get("guidance") if all_conds(job.guider) else None
@@ -52,17 +52,19 @@ def conditions_of(job: SamplingJob) -> Conditions:
         cfg=_number(job.cfg),
         guidance=_number(guidance),
         bands=len(bands_of(job)),
-        parts=parts,
+        parts=2 if any(job.rehearsal.hooks) else 1,
         steps=job.schedule.steps,
     )
 
 
-def run_hash(job: SamplingJob, start: torch.Tensor) -> str:
-    """Hashes the prompts and a sample of the start latent, so that neither can be had back."""
+def run_hash(job: SamplingJob) -> str:
+    """Hashes samples of the prompts and of the sampler's inputs. Neither can be had back."""
     prompts = (cond.get("cross_attn") for cond in all_conds(job.guider))
     digest = hashlib.sha256()
-    for tensor in (start, *(prompt for prompt in prompts if torch.is_tensor(prompt))):
-        digest.update(tensor.float().cpu().numpy().tobytes())
+    for tensor in (job.noise, job.latent_image, *prompts):
+        if torch.is_tensor(tensor):
+            values = tensor.flatten()[:: 1 + tensor.numel() // SAMPLE_SIZE]
+            digest.update(values.float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -1,10 +1,11 @@
 """What Learn Auto Cache Profile says after a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TypedDict
 
 from ....cache_backends.profiles.profile import Entry
-from ....cache_backends.profiles.trials import expected_psnr
+from ....cache_backends.profiles.trials import latest_decibels, margin_of
 from ...reporting.records import MethodReport, Note, method_report
 
 ENOUGH_PICTURES, WORTHWHILE_DB = 4, 0.3
@@ -13,7 +14,7 @@ ENOUGH_PICTURES, WORTHWHILE_DB = 4, 0.3
 @dataclass
 class Progress:
     entry: Entry | None = None  # all that the profile knows about runs like this one
-    not_learned: str = ""  # why this run added nothing, and what to change
+    causes: list[str] = field(default_factory=list)  # They say why this run added nothing.
     extra_evaluations: int = 0
     improvement_db: float | None = None
 
@@ -22,6 +23,7 @@ class ExpectedFidelity(TypedDict):
     speedup: float
     evaluations: int
     psnr: float
+    tenth_percentile: float
     pictures: int
 
 
@@ -40,8 +42,8 @@ def learning_report(name: str, progress: Progress, turned_cache_off: bool) -> Le
     pictures = entry.statistics.pictures if entry else 0
     expected = _expected(entry) if entry else []
     more_runs_help = pictures < ENOUGH_PICTURES or gain is None or gain >= WORTHWHILE_DB
-    if progress.not_learned:
-        notes = [Note(f"it learned nothing from this run, because {progress.not_learned}.", True)]
+    if progress.causes:
+        notes = [Note(f"it learned nothing from this run, because {progress.causes[0]}.", True)]
     else:
         notes = [
             Note(f"it has learned from {_pictures(pictures)} of this kind."),
@@ -50,17 +52,18 @@ def learning_report(name: str, progress: Progress, turned_cache_off: bool) -> Le
             ),
         ]
     if expected:
-        figures = ", ".join(f"{e['psnr']:.0f} dB at {e['speedup']:.1f}x" for e in expected)
-        notes.append(
-            Note(f"Expect {figures}: PSNR of the latent, on pictures that it had not learned from.")
+        figures = ", ".join(
+            f"{e['tenth_percentile']:.0f} dB at {e['speedup']:.1f}x" for e in expected
         )
-    if not progress.not_learned:
+        notes.append(Note(f"Nine pictures in ten should keep {figures}."))
+        notes.append(Note("That is from pictures that it had not learned from."))
+    if not progress.causes:
         notes.append(Note(_advice(more_runs_help, gain)))
     if turned_cache_off:
         notes.append(Note("The cache on this model is off while it learns."))
     return {
         "name": name,
-        "learned": not progress.not_learned,
+        "learned": not progress.causes,
         "pictures": pictures,
         "extra_evaluations": progress.extra_evaluations,
         "expected": expected,
@@ -76,10 +79,11 @@ def _expected(entry: Entry) -> list[ExpectedFidelity]:
             # Rounded down, so that this very speedup gives these evaluations.
             "speedup": len(entry.conditions.times) * 10 // budget / 10,
             "evaluations": budget,
-            "psnr": round(psnr, 2),
-            "pictures": pictures,
+            "psnr": round(fmean(values), 2),
+            "tenth_percentile": round(fmean(values) - margin_of(values), 2),
+            "pictures": len(values),
         }
-        for budget, (psnr, pictures) in expected_psnr(entry.trials).items()
+        for budget, values in latest_decibels(entry.trials).items()
     ]
 
 

@@ -24,9 +24,9 @@ from ...sampling.rehearsal import CannotForecast, Rehearsal
 from ...sampling.timeline import Timeline
 from ..cache import CacheMethod, CacheRun
 from ..diagnosis import BYPASSES_GUIDER
-from ..folder import FOLDER
 from .conditions import bands_of, conditions_of, response_of
 from .policy_run import LATENTS_HELD, PolicyRun
+from .profile_files import why_missing
 
 LEAST_WITH_A_PROFILE = 2  # It counts real evaluations.
 LARGEST_LOSS = 0.5  # A profile that its trials put this many dB under the default is not used.
@@ -102,10 +102,8 @@ class AutoCacheRun(CacheRun):
             return None
         try:
             if profile is None:
-                raise DoesNotFit(
-                    f"there is no {name}.json in models/{FOLDER}. Make it with Learn Auto Cache "
-                    "Profile"
-                )
+                raise DoesNotFit(why_missing(name))
+            response_of(job)
             entry = profile.for_run(conditions_of(job))
             budget = self._budget(LEAST_WITH_A_PROFILE)
             lead = lead_over_default(entry.trials, budget) or 0
@@ -116,7 +114,7 @@ class AutoCacheRun(CacheRun):
             self._profile_notes.append(Note(text, is_warning=True))
             return None
         schedule, response = job.rehearsal.schedule, response_of(job)
-        key = (entry.conditions, response.tobytes(), budget)
+        key = (entry.conditions, job.rehearsal.response_bytes(), budget)
         if key not in self._plans:
             if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()

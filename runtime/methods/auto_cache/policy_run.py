@@ -5,6 +5,7 @@ import math
 import torch
 
 from ....cache_backends.auto.policy import StepPolicy
+from ...devices import return_freed_memory
 from ...options import Options
 from ...sampling.job import SamplingJob
 from ...sampling.method import Evaluation, MethodRun
@@ -33,6 +34,7 @@ class PolicyRun(MethodRun):
                 self.release()
         if self._policy is None:
             return evaluation.compute(x, options)
+        return_freed_memory(x)
         guided = GuidedEvaluation(self.history, evaluation, options, hooks)
         prediction, decision = self._policy.predict(x, GuiderRequest(guided, sigma, scale))
         evaluation.record.decide(decision)

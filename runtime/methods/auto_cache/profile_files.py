@@ -1,20 +1,19 @@
 """Profiles in ComfyUI's models/slipstream folder. docs/report-format.md describes the file."""
 
+import difflib
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 
 from ....cache_backends.profiles.profile import Entry, Profile
 from ....cache_backends.profiles.stored import StoredEntry
 from ...reporting.formats import NEWEST, PROFILE, read_stored
-from ..folder import FOLDER, folders
+from ..folder import FOLDER, folders, locked, replace_file
 
 LONGEST_NAME = 60  # A file system may count each character four times over.
 # Some system forbids these in a file's name, or would take them for a folder or a device.
 UNSAFE = re.compile(r'[<>:"/\\|?*\x00-\x1f]|^\.|\.$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
-LOCK_SECONDS = 60
 
 
 def clean_name(text: str) -> str:
@@ -31,6 +30,25 @@ def path_of(name: str) -> Path:
     """Returns where the profile is, or else where it would be written."""
     paths = [folder / f"{clean_name(name)}.json" for folder in folders()]
     return next((path for path in paths if path.exists()), paths[0])
+
+
+def names() -> list[str]:
+    """Lists the profiles that exist. The folder holds calibrations too."""
+    paths = (path for folder in folders() for path in folder.glob("*.json") if path.is_file())
+    usable = (path for path in paths if not UNSAFE.search(path.stem))
+    return sorted({path.stem for path in usable if PROFILE.encode() in path.read_bytes()})
+
+
+def why_missing(name: str) -> str:
+    known = {each.casefold(): each for each in names()}
+    near = difflib.get_close_matches(name.casefold(), known, 1)
+    remedy = (
+        f"There are: {', '.join(known.values())}"
+        if known
+        else "Make it with Learn Auto Cache Profile"
+    )
+    remedy = f"The nearest name is {known[near[0]]!r}" if near else remedy
+    return f"there is no {name}.json in models/{FOLDER}. {remedy}"
 
 
 def fingerprint(name: str | None) -> str:
@@ -60,22 +78,10 @@ def read(name: str) -> Profile | None:
 
 def add(name: str, entry: Entry) -> Profile:
     """Adds to what the file holds now, which another server may have changed."""
-    from filelock import FileLock  # torch requires it.
-
     path = path_of(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(".profiles.lock"), timeout=LOCK_SECONDS):
+    with locked(path.parent):
         profile = (read(name) or Profile()).with_entry(entry)
         entries = [StoredEntry.of(each).model_dump() for each in profile.entries]
         content = {"format": PROFILE, "version": NEWEST[PROFILE], "entries": entries}
-        text = json.dumps(content, separators=(",", ":"), allow_nan=False)
-        partial = path.with_name(".profile.partial")
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, json.dumps(content, separators=(",", ":"), allow_nan=False))
     return profile

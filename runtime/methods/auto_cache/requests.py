@@ -9,9 +9,11 @@ wants the evaluation computed, only the model runs, and `GuiderMix` stands in fo
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import comfy.samplers
 import torch
+from comfy.model_base import BaseModel
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ....cache_backends.guidance import GuiderMix
@@ -22,6 +24,7 @@ KEY = "slipstream_requests"
 POST_CFG, WINDOWS = "sampler_post_cfg_function", "context_handler"
 LONGEST_REACH = 1.5  # An offset is extrapolated for at most this many times the gap before it.
 
+Conds = list[list[Options]]  # ComfyUI puts None for a conditioning that it leaves out.
 Answers = dict[Hashable, list[torch.Tensor]]  # It has a tensor for each conditioning of each batch.
 
 
@@ -97,7 +100,7 @@ class GuidedEvaluation:
         expected_calls = calls()
 
         def answer(
-            _: WrapperExecutor, model: object, conds: list, latent: torch.Tensor, *rest: Options
+            _: WrapperExecutor, model: BaseModel, conds: Conds, latent: torch.Tensor, *rest: Any
         ) -> list[torch.Tensor]:
             nonlocal expected_calls
             batch, before = self._batch(model, conds, latent, x, *rest), calls()
@@ -192,8 +195,8 @@ class GuidedEvaluation:
 
     def _batch(
         self,
-        model: object,
-        conds: list[list[Options] | None],
+        model: BaseModel,
+        conds: Conds,
         latent: torch.Tensor,
         x: torch.Tensor,
         sigma: torch.Tensor,

@@ -26,33 +26,42 @@ class PairFile(TypedDict):
     height: int
 
 
-def decoded(job: SamplingJob, latent: torch.Tensor, vae: VAE) -> np.ndarray | None:
+def decoded(
+    job: SamplingJob, latent: torch.Tensor, vae: VAE, frames: slice | None = None
+) -> np.ndarray | None:
     """Returns (batch, frames, height, width, 3) bytes as Save Image would, or None for sound."""
     latent = job.guider.model_patcher.model.process_latent_out(latent.float())
-    pixels = vae.decode(_picture_part(job, latent))
+    pixels = vae.decode(picture_part(job, latent, frames))
     if pixels.ndim < 4:
         return None
     pixels = pixels if pixels.ndim == 5 else pixels[:, None]
     return (pixels[..., :3].float().nan_to_num() * 255).clamp_(0, 255).byte().cpu().numpy()
 
 
-def previewed(job: SamplingJob, latent: torch.Tensor) -> np.ndarray | None:
+def previewed(
+    job: SamplingJob, latent: torch.Tensor, frames: slice | None = None
+) -> np.ndarray | None:
     """Returns such bytes from ComfyUI's latent preview, or None for a model that has none."""
     from latent_preview import Latent2RGBPreviewer  # ComfyUI's
 
-    form, latent = job.guider.model_patcher.model.latent_format, _picture_part(job, latent).cpu()
+    form, latent = (
+        job.guider.model_patcher.model.latent_format,
+        picture_part(job, latent, frames).cpu(),
+    )
     if form.latent_rgb_factors is None or latent.ndim < 4:
         return None
     previewer = Latent2RGBPreviewer(
         form.latent_rgb_factors, form.latent_rgb_factors_bias, form.latent_rgb_factors_reshape
     )
-    frames = (latent if latent.ndim == 5 else latent[:, :, None]).float().nan_to_num()
+    videos = (latent if latent.ndim == 5 else latent[:, :, None]).float().nan_to_num()
     preview = previewer.decode_latent_to_preview
-    return np.array([[preview(frame[None]) for frame in item.unbind(1)] for item in frames])
+    return np.array([[preview(frame[None]) for frame in item.unbind(1)] for item in videos])
 
 
-def _picture_part(job: SamplingJob, latent: torch.Tensor) -> torch.Tensor:
-    return comfy.utils.unpack_latents(latent, job.packed_shapes)[0]
+def picture_part(job: SamplingJob, latent: torch.Tensor, frames: slice | None) -> torch.Tensor:
+    """Returns the picture's or the video's track, or only some of the video's latent frames."""
+    track = comfy.utils.unpack_latents(latent, job.packed_shapes)[0]
+    return track if frames is None else track[:, :, frames]
 
 
 def save_pair(plain: np.ndarray, fast: np.ndarray) -> PairFile:

@@ -305,7 +305,9 @@ def test_learning_draws_the_fidelity_to_expect(comfy, demo):
     dots = [dot.bounding_box() for dot in comfy.panel(learn).locator("circle").all()]
     assert len(dots) > 1
     assert [dot["x"] for dot in dots] == sorted(dot["x"] for dot in dots)
-    assert (dots[0]["y"] < dots[-1]["y"]) == (points[0]["psnr"] > points[-1]["psnr"])
+    assert (dots[0]["y"] < dots[-1]["y"]) == (
+        points[0]["tenth_percentile"] > points[-1]["tenth_percentile"]
+    )
     expect(comfy.panel(learn).locator("svg")).to_contain_text(f"{points[-1]['speedup']:.1f}")
     comfy.screenshot("learning")
 

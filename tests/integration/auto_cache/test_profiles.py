@@ -1,5 +1,6 @@
 """Learning a profile, and sampling with it."""
 
+import shutil
 from dataclasses import replace
 
 import comfy.samplers
@@ -14,6 +15,9 @@ from slipstream.cache_backends.profiles import bands
 from slipstream.cache_backends.profiles.recording import PathRecorder
 from slipstream.harness.benchmarks.fidelity.roughness import roughened
 from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.standins.loaders import Autoencoder
+from slipstream.nodes.learn_profile import LearnProfile
+from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.runtime.methods.auto_cache import profile_files
 from support import patches
 from support.diffusers_twins import demo_model
@@ -62,22 +66,23 @@ def test_learning_gives_the_plain_picture_in_either_precision(model):
     assert learn(model, 6, queues=1, cfg=3).equals(sample(model, 6, seed=100, cfg=3))
 
 
-def test_a_figure_comes_only_from_a_picture_that_was_new():
+def test_a_figure_comes_only_from_a_picture_that_was_new(profiles):
     model = shared_model("flux")
     first = learn(model, 12, queues=1).run["learning"]
     assert (first["pictures"], first["expected"], first["more_runs_help"]) == (1, [], True)
     again = learn(model, 12, queues=1).run["learning"]
     assert (again["pictures"], again["expected"], again["extra_evaluations"]) == (1, [], 0)
     assert "Change the seed" in again["message"]
-    plain = sample(model, 12, seed=5)
-    before = {s: sample(auto_cache(model, s, "p"), 12, seed=5) for s in (1.3, 1.7, 2, 3, 4)}
-    second = sample(learning(model), 12, seed=5).run["learning"]
+    shutil.copy(profiles / "p.json", profiles / "first.json")
+    vae = Autoencoder("flux")
+    second = sample(LearnProfile.execute(model, "p", vae)[0], 12, seed=5).run["learning"]
     assert second["pictures"] == 2 and "had not learned from" in second["message"]
     assert second["expected"]
     for point in second["expected"]:
-        error = (before[point["speedup"]].latent - plain.latent).square().mean()
-        psnr = 10 * ((plain.latent.max() - plain.latent.min()) ** 2 / error).log10()
-        assert point["psnr"] == pytest.approx(min(float(psnr), 80), abs=0.3)
+        measured = MeasureFidelity.execute(auto_cache(model, point["speedup"], "first"), vae)[0]
+        psnr = sample(measured, 12, seed=5).run["fidelity"]["psnr"]
+        assert point["psnr"] == pytest.approx(psnr, abs=0.1)
+        assert point["tenth_percentile"] < psnr - 5
 
 
 def test_it_says_when_more_runs_add_little():
@@ -157,6 +162,7 @@ def test_a_nearby_schedule_is_served(pixels, steps):
     ("kind", "name", "job", "cause"),
     [
         ("wan", "other", {}, "there is no other.json in models/slipstream"),
+        ("wan", "pp", {}, "The nearest name is 'p'"),
         ("flux", "p", {}, "on another model"),
         ("wan", "p", {"sampler": "dpmpp_2m"}, "with euler, and this is dpmpp_2m"),
         ("wan", "p", {"denoise": 0.3}, "with another denoise"),
@@ -268,8 +274,8 @@ def test_learning_keeps_only_a_sample_of_each_step(monkeypatch):
     latent = empty_latent(model, side=32)
     learn(model, 12, latent=latent)
     assert {t.device.type for t in held} == {"cpu"}
-    # One array has an evaluation's latent and velocity, each with its detail and 32 means.
-    assert max(t.untyped_storage().nbytes() for t in held) == 2 * 2032 * 4 < latent.nbytes / 5
+    # One array has an evaluation's latent and its velocity, each with its detail and 32 means.
+    assert max(t.untyped_storage().nbytes() for t in held) / 2 == 2032 * 4 < latent.nbytes / 10
     plain, fast = sample(model, 12, latent), sample(auto_cache(model, 3, "p"), 12, latent)
     assert uses_the_profile(fast)
     assert fast.error(plain) < 0.5 * sample(model, 4, latent).error(plain)

@@ -29,7 +29,7 @@ def test_the_main_job_runs_on_the_device(tmp_path, monkeypatch):
     assert code == 0, found
     verdict, text = found["Speed on real weights (google/ddpm-cifar10-32)"]
     assert verdict == "passed" and "With a profile: 6 calls" in text
-    assert [verdict for verdict, _ in found.values()][:8] == ["passed"] * 8
+    assert [verdict for verdict, _ in found.values()][:9] == ["passed"] * 9
     assert f"{DEVICE}: " in (tmp_path / "page.md").read_text(encoding="utf-8")
 
 

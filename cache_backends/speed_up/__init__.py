@@ -1,0 +1,1 @@
+"""Speed Up: chooses the cheapest way of sampling that keeps a fidelity, from measured trials."""

@@ -1,0 +1,53 @@
+from comfy.model_patcher import ModelPatcher
+from comfy.sd import VAE
+from comfy_api.latest import io
+
+from ..runtime.methods.cache import with_cache
+from ..runtime.methods.speed_up import plans
+from ..runtime.methods.speed_up.identity import weights_of
+from ..runtime.methods.speed_up.method import SpeedUpConfig, SpeedUpMethod
+from ..runtime.methods.speed_up.report import MEANINGS
+from .inputs import CACHE_WORDS, CATEGORY, model_input
+
+
+class SpeedUp(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        meanings = " ".join(f"{least} is {words}." for least, words in MEANINGS[:-1])
+        return io.Schema(
+            node_id=plans.NODE,
+            display_name="Speed Up",
+            category=CATEGORY,
+            search_aliases=list(CACHE_WORDS),
+            description="Samples as fast as it can while nine pictures in ten stay as close to the "
+            "plain one as you ask. It learns your model by itself, in about three queues.",
+            inputs=[
+                model_input(SpeedUpMethod, "Any model, after its LoRAs."),
+                io.Vae.Input("vae", tooltip="The VAE that decodes this model's pictures."),
+                io.Float.Input(
+                    "fidelity",
+                    default=SpeedUpConfig.fidelity,
+                    min=10.0,
+                    max=100.0,
+                    step=1.0,
+                    tooltip=f"PSNR in dB against the plain picture. {meanings}",
+                ),
+                io.String.Input(
+                    "plan",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="Filled in by itself, so that a saved picture or workflow samples the "
+                    "same way on another machine. Over the API, send back a run's plan to pin it.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, which now samples faster.")],
+        )
+
+    @classmethod
+    def execute(
+        cls, model: ModelPatcher, vae: VAE, fidelity: float = SpeedUpConfig.fidelity, plan: str = ""
+    ) -> io.NodeOutput:
+        config, is_pinned = SpeedUpConfig(fidelity), plan.lstrip().startswith(plans.PINNED)
+        method = SpeedUpMethod(config, vae, weights_of(model), plans.stages_in(plan), is_pinned)
+        return io.NodeOutput(with_cache(model, method))

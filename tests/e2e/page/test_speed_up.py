@@ -1,0 +1,118 @@
+"""Speed Up through a real server: in the page, in a saved picture, and over the API."""
+
+import io
+import json
+import shutil
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from slipstream.harness.cli import run_command
+from slipstream.harness.workflow import to_prompt
+from support.graphs import SAMPLES, node_id, ui_node, with_speed_up
+from support.page import runs_of
+
+NODE = "SlipstreamSpeedUp"
+pytestmark = pytest.mark.classic_is_enough
+
+
+@pytest.fixture
+def store(server):
+    folder = server.folder / "models" / "slipstream" / "speed_up"
+    shutil.rmtree(folder, ignore_errors=True)
+    return folder
+
+
+@pytest.fixture
+def workflow(demo):
+    workflow = with_speed_up(demo("flux_auto_cache", 16))
+    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 1
+    ui_node(workflow, NODE)["pos"] = [440, -500]  # There it has room for its curve.
+    return workflow
+
+
+def saved_png(server, entry):
+    (file,) = next(output["images"] for output in entry["outputs"].values() if "images" in output)
+    return server.client.request("GET", "/view", params=file).content
+
+
+def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, server, store, workflow):
+    ui_node(workflow, "KSampler")["widgets_values"][1] = "increment"
+    comfy.load(workflow)
+    comfy.look_at(NODE)
+    for queue in (1, 2, 3):
+        comfy.queue()
+        expect(comfy.panel(NODE)).to_contain_text(f"learning, {queue} of about 3")
+    comfy.set(NODE, "plan", "")  # So the picture's plan can come only from the server.
+    entry = comfy.queue()
+    (first,), png = runs_of(entry), saved_png(server, entry)
+    expect(comfy.panel(NODE)).to_contain_text("This picture should have about")
+    expect(comfy.panel(NODE)).not_to_contain_text("From other settings")
+    assert ui_node(comfy.saved(), NODE)["widgets_values"][1].startswith("carried:")
+    comfy.screenshot("speed-up")
+
+    comfy.panel(NODE).get_by_role("button", name="Forget").click()
+    expect(comfy.panel(NODE)).to_contain_text("Queue the workflow")
+    assert not list(store.glob("*.json"))
+
+    comfy.reload()
+    comfy.page.evaluate(
+        "(png) => app.handleFile(new File([new Uint8Array(png)], 'a.png', {type: 'image/png'}))",
+        list(png),
+    )
+    comfy.look_at(NODE)
+    expect(comfy.panel(NODE).locator("circle")).to_have_count(len(first["cache"]["expected"]))
+    entry = comfy.queue()
+    (again,) = runs_of(entry)
+    assert again["cache"]["state"] == "carried" and not list(store.glob("*.json"))
+    assert again["calls_reused"] == first["calls_reused"] > 0
+    pictures = (Image.open(io.BytesIO(each)).tobytes() for each in (png, saved_png(server, entry)))
+    assert len(set(pictures)) == 1
+
+
+def test_history_has_the_fields_and_takes_a_pin_back(server, store, workflow):
+    prompt = to_prompt(workflow, server.client.object_info)
+    del prompt[node_id(prompt, "SlipstreamTimingReport")]
+    inputs, sampler = (prompt[node_id(prompt, kind)]["inputs"] for kind in (NODE, "KSampler"))
+
+    def queued(seed):
+        sampler["seed"] = seed
+        key = server.client.execute(prompt, 60).prompt_id
+        while not (history := server.client.get(f"/history/{key}")):
+            pass
+        return history[key]["prompt"][3]["slipstream_speed_up"][0], saved_png(server, history[key])
+
+    *_, (report, png) = map(queued, range(4))
+    assert report["evaluations"] < report["plain_evaluations"] and report["estimate"] > 25
+    saved = json.loads(Image.open(io.BytesIO(png)).info["prompt"])
+    assert saved[report["node"]]["inputs"]["plan"].startswith("carried:")
+    shutil.rmtree(store)
+    inputs["plan"] = report["plan"]
+    pinned, again = queued(3)
+    assert pinned["state"] == "pinned"
+    assert Image.open(io.BytesIO(again)).tobytes() == Image.open(io.BytesIO(png)).tobytes()
+
+
+def test_check_and_a_sweep_let_it_settle_first(server, store, workflow, tmp_path):
+    (tmp_path / "w.json").write_text(json.dumps(workflow))
+    common = [str(tmp_path / "w.json"), "--url", server.client.url, "--output"]
+    assert run_command(["run", *common, str(tmp_path / "sweep"), "--seeds", "2"]) == 0
+    results = [json.loads(path.read_bytes()) for path in tmp_path.glob("sweep/runs/*/run.json")]
+    assert [result["runs"][0]["cache"]["state"] for result in results] == ["carried"] * 2
+    shutil.rmtree(store)
+    assert run_command(["check", *common, str(tmp_path / "check"), "--require-skips"]) == 0
+    base = json.loads((tmp_path / "check" / "base" / "run.json").read_bytes())
+    assert base["runs"][0]["cache"] is None
+
+
+def test_auto_cache_offers_the_profiles_that_exist(comfy, demo, server):
+    folder = server.folder / "models" / "slipstream"
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(SAMPLES / "profile_v1.json", folder / "R&D; one.json")
+    comfy.load(demo("flux_auto_cache"))
+    entry = """app.canvas.getNodeMenuOptions(app.graph.findNodesByType("SlipstreamAutoCache")[0])
+        .find((entry) => entry?.content === "Use the profile R&D; one")"""
+    comfy.page.wait_for_function(entry)
+    comfy.page.evaluate(f"{entry}.callback()")
+    assert ui_node(comfy.saved(), "SlipstreamAutoCache")["widgets_values"][1] == "R&D; one"
