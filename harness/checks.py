@@ -28,12 +28,14 @@ ON_OLDER_COMFYUI = (
     "or test_a_damaged or test_a_name_stays or test_profiles.py or test_any_sampler "
     "or test_second_job or test_profile_files or test_cfg_pp_samplers_gain or test_a_ramp "
     "or test_spans_that_end or test_every_span or test_the_full_size_part or [cache_dit)"
-    " or test_a_figure_comes_only"
+    " and not (test_other_nodes or test_speed_up) or test_a_figure_comes_only "
+    "or test_it_learns_unasked and fp32 or test_a_cfg_function_runs and 20"
 )
 # Without --thorough, the second device runs its own rules and a test or two of each node.
 ON_SECOND = (
     "test_device_rules or test_the_main_job or test_speedup_1 or test_an_inpainting_mask "
-    "or test_inpainting_and_img2img or test_auto_cache_computes_around or test_timing_changes"
+    "or test_inpainting_and_img2img or test_auto_cache_computes_around or test_timing_changes "
+    "or test_it_learns_unasked and bf16"
 )
 # glibc otherwise returns each large tensor's pages, and a convolution takes a third longer.
 KEEP_FREED_MEMORY = f"glibc.malloc.trim_threshold={2**28}:glibc.malloc.mmap_threshold={2**25}"

@@ -17,7 +17,8 @@ LEAST_EVALUATIONS = 6
 # These shape `progress`. docs/benchmarks.md says on which models they were chosen.
 OFFSET, ENDING_WEIGHT, RANK_WEIGHT = 1.2, 0.5, 0.3
 BOLD_BUDGET = 9  # From this many evaluations on, the axis is followed fully.
-LOPSIDED = 1.6  # A shorter schedule is no rival if one of its gaps is this many times ours.
+# A shorter schedule is no rival if a gap, or what it leaves at the end, is this many of our gaps.
+LOPSIDED_GAP, LOPSIDED_END = 1.6, 1.1
 
 
 def required_evaluations(schedule: EvaluationSchedule) -> list[int]:
@@ -78,7 +79,8 @@ def cautious_positions(
     is_first_order = np.allclose(np.tril(np.diff(moves, axis=0)), 0, atol=1e-4)
     places, shorter = progress(schedule), positions_between(schedule, budget, 0)
     gaps = np.diff(np.interp(shorter, np.arange(len(places)), places), append=places[-1])
-    is_lopsided = gaps.max() > LOPSIDED * places[-1] / (budget - 1)
+    gaps /= places[-1] / (budget - 1)
+    is_lopsided = gaps.max() > LOPSIDED_GAP or gaps[-1] > LOPSIDED_END
     if is_lopsided or (is_first_order and len(schedule) >= 2 * budget):
         return None
     bold = 1 if is_first_order else max(0.0, 2 * budget / BOLD_BUDGET - 1)

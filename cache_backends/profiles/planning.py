@@ -61,11 +61,12 @@ class Planner:
         statistics: PathStatistics,
         schedule: EvaluationSchedule,
         response: np.ndarray,
-        is_steady: bool = True,
+        changes: tuple[int, ...] = (),
     ) -> None:
-        """A run that is not steady has a change of cfg or patches, so it keeps to its sigmas."""
+        """At `changes` and at restarts the model is asked something new, so those are real."""
         self.evaluations, smooth = len(schedule), statistics.without_noise()
-        is_fine = is_steady and len(schedule) <= MOST_TO_REFINE and can_refine(schedule)
+        self._required = np.array(sorted({0, *changes, *schedule.restarts}))
+        is_fine = not changes and len(schedule) <= MOST_TO_REFINE and can_refine(schedule)
         extra = np.arange(DIVISIONS * (len(schedule) - 1)) / DIVISIONS if is_fine else np.zeros(0)
         fine = refined(schedule, response, extra.tolist())
         statistics = smooth.at_times(schedule.times, fine.schedule.times) if is_fine else smooth
@@ -81,7 +82,7 @@ class Planner:
         self._jitter = JITTER * (self._start**2).sum(-1) + 1e-30
 
     def plan(self, budget: int) -> EvaluationPlan:
-        return self._plan_of(self._search(budget))
+        return self._plan_of(self._search(max(budget, len(self._required))))
 
     def with_more(self, plan: EvaluationPlan) -> EvaluationPlan | None:
         """Returns the plan with a quarter more evaluations after its first half, if any fit."""
@@ -131,6 +132,7 @@ class Planner:
         spacings = [share**power for share in shares for power in (0.5, 0.7, 1, 1.4)]
         self._work = 0.0
         starts = places + np.round(slack * np.array(spacings))
+        starts = np.array([self._with_required(start) for start in starts])
         least, best = self._best(np.searchsorted(self._positions, starts))
         while self._work < SEARCH_WORK and slack and least > GOOD_ENOUGH * self._jitter.sum():
             for neighbours in (self._shifted, self._relocated):
@@ -141,6 +143,13 @@ class Planner:
             else:
                 break
         return best
+
+    def _with_required(self, real: np.ndarray) -> np.ndarray:
+        """Returns the set with each required evaluation in the place of the nearest other one."""
+        others = np.setdiff1d(real, self._required)
+        for index in np.setdiff1d(self._required, real):
+            others = np.delete(others, np.abs(others - index).argmin())
+        return np.union1d(others, self._required)
 
     def _shifted(self, real: np.ndarray) -> np.ndarray:
         """Returns the sets made by moving one evaluation, or all from one on, by one place."""
@@ -159,6 +168,7 @@ class Planner:
         self._work += 2 * known.size * known.shape[2]
         # One of the sampler's evaluations has room for only one of ours.
         errors[(np.diff(np.ceil(self._positions[sets])) == 0).any(1)] = np.inf
+        errors[np.isin(sets, self._required).sum(1) < len(self._required)] = np.inf
         return errors.min(), sets[errors.argmin()]
 
     def _simulate(self, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from ...runtime.reporting.formats import lossy_reports
 from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..api.stages import STAGES
-from ..batch.servers import Servers
+from ..batch.servers import Servers, hash_of
 from ..batch.settling import LEARNING, settled
 from ..batch.workflows import RUNS, planned, run_all
 from ..console import say
@@ -67,10 +67,9 @@ def _run_many(flags: argparse.Namespace) -> int:
     check(folder)
     with batch_servers(flags) as servers:
         prompts = {path: _prompt(flags, each, servers) for path, each in workflows.items()}
-        prompts = {
-            path: settled(servers, each, flags.timeout, folder / LEARNING)
-            for path, each in prompts.items()
-        }
+        # What one workflow has learned helps the next, so their order must not be the user's.
+        for path in sorted(prompts, key=lambda path: hash_of(prompts[path])):
+            prompts[path] = settled(servers, prompts[path], flags.timeout, folder / LEARNING)
         runs = planned(prompts, flags.seeds, flags.timeout, flags.warmup, folder)
         say(f"{len(runs)} runs. To resume them, give --output {folder}")
         errors = run_all(servers, runs)

@@ -127,4 +127,4 @@ class LearningRun(MethodRun):
 
     def _planner(self, entry: Entry) -> Planner:
         schedule = self._job.rehearsal.schedule
-        return Planner(entry.statistics, schedule, response_of(self._job), not entry.changes)
+        return Planner(entry.statistics, schedule, response_of(self._job), entry.changes)

@@ -118,9 +118,9 @@ class AutoCacheRun(CacheRun):
         if key not in self._plans:
             if len(self._plans) >= PLANS_KEPT:
                 self._plans.clear()
-            self._plans[key] = Planner(
-                entry.statistics, schedule, response, not entry.changes
-            ).plan(budget)
+            self._plans[key] = Planner(entry.statistics, schedule, response, entry.changes).plan(
+                budget
+            )
         self._pictures_learned = entry.statistics.pictures
         return ProfilePolicy(
             self._plans[key], schedule, response, bands_of(job), job.mask, entry.changes

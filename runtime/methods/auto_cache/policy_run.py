@@ -5,6 +5,7 @@ import math
 import torch
 
 from ....cache_backends.auto.policy import StepPolicy
+from ....cache_backends.decision import Decision, Reason
 from ...devices import return_freed_memory
 from ...options import Options
 from ...sampling.job import SamplingJob
@@ -37,7 +38,9 @@ class PolicyRun(MethodRun):
         return_freed_memory(x)
         guided = GuidedEvaluation(self.history, evaluation, options, hooks)
         prediction, decision = self._policy.predict(x, GuiderRequest(guided, sigma, scale))
-        evaluation.record.decide(decision)
+        # The guider may have asked for a batch that had no forecast, and the model then ran.
+        has_run = decision.reuse and evaluation.record.calls
+        evaluation.record.decide(Decision(Reason.REQUEST_CHANGED) if has_run else decision)
         best, guided.best = guided.best, None
         self._correction = None if best is None else best - prediction[0]
         return guided.hand_over(x, prediction)

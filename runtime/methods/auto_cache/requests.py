@@ -172,7 +172,7 @@ class GuidedEvaluation:
             self._rest = prediction - mix.applied(x, scale, listed) if mix.has_rest else 0.0
         if has_changed := history.is_new(list(answers), self._mix):
             history.offsets.clear()
-        if is_real:
+        if is_real or self._fresh:
             self._keep_offsets(time, answers, denoised)
         return prediction, has_changed
 

@@ -20,6 +20,8 @@ from ..fidelity.scoring import Scorer
 from .conditions import bands_of
 from .policy_run import PolicyRun
 
+LEAST_FREE = 0.005  # It is a share of the latent.
+
 
 class WatchedRun(PolicyRun):
     def __init__(self, job: SamplingJob) -> None:
@@ -39,6 +41,8 @@ class WatchedRun(PolicyRun):
         """Returns what the plain run has shown."""
         if len(self.path.samples) != len(self.path.schedule):
             raise DoesNotFit("another node changed the steps while they ran. Remove it")
+        if self._job.mask is not None and self._job.mask.square().mean() < LEAST_FREE:
+            raise DoesNotFit("the mask leaves almost nothing to sample")
         statistics = self.path.statistics(len(latent))
         if not (latent.isfinite().all() and np.isfinite(statistics.products).all()):
             raise DoesNotFit("the latent holds NaN or infinity")

@@ -80,6 +80,10 @@ class SpeedUpRun(MethodRun):
                 raise CannotForecast(f"a later node put {job.core_cache} on this model. Bypass it")
             # The weights say which model it is, whatever its file's name and precision.
             self._conditions = replace(conditions_of(job), file="", parameters=0)
+            if job.rehearsal.response is None:  # One name may be with noise or without, by its eta.
+                self._conditions = replace(
+                    self._conditions, sampler=f"{job.schedule.sampler} with noise"
+                )
         except CannotForecast as cause:
             if method.is_pinned:
                 raise ValueError(f"Speed Up cannot follow its pinned plan: {cause}.") from cause
@@ -101,11 +105,12 @@ class SpeedUpRun(MethodRun):
 
     def _carried(self) -> PlanStage | None:
         """Returns the stage of the plan input that was made for this job and fidelity."""
-        method, run = self._method, run_hash(self._job)
+        method, run, target = self._method, run_hash(self._job), self._outcome.target
         stages = [s for s in self._fitting_stages() if s.fidelity == method.config.fidelity]
         # Two samplers may fit one lesson, so the stage for this very picture comes first.
-        stages.sort(key=lambda stage: stage.run != run)
-        usable = (stage for stage in stages if method.is_pinned or stage.run in (None, run))
+        stages.sort(key=lambda stage: (stage.target != target, stage.run != run))
+        carried = (stage for stage in stages if stage.target == target and stage.run in (None, run))
+        usable = iter(stages) if method.is_pinned else carried
         if stage := next(usable, None):
             self._outcome.source = "pinned" if method.is_pinned else "carried"
         elif method.is_pinned:
@@ -196,7 +201,9 @@ class SpeedUpRun(MethodRun):
         if stage:
             lesson = stage.lesson.model_copy(update={"runs": ()})
             carried = stage.model_copy(update={"lesson": lesson})
-            outcome.plan = plans.publish(node, carried, method.is_pinned)
+            # ComfyUI may have reused the result of another sampler that this node feeds.
+            others = method.stages if outcome.samplers > 1 else ()
+            outcome.plan = plans.publish(node, carried, others, method.is_pinned)
         chooser = self._chooser(stage.lesson) if stage else None
         report = speed_up_report(outcome, stage, chooser, timeline, latent)
         plans.add_to_history({"node": node, "sampler_node": journal.executing_node(), **report})

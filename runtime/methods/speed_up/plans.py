@@ -79,19 +79,28 @@ def _in_workflow(request: Options, key: str) -> Options | None:
     return None
 
 
-def publish(node_id: str | None, stage: PlanStage, is_pinned: bool) -> str:
+def publish(
+    node_id: str | None, stage: PlanStage, earlier: tuple[PlanStage, ...], is_pinned: bool
+) -> str:
     """Puts the plan where a node that saves a picture will find it, and returns it as a pin."""
     graph = Graph.running()
     queued = graph.node(node_id) if graph and node_id else None
     if not isinstance(queued, QueuedNode):
         return PINNED + _packed([stage])
-    queued.saved.stages.append(stage)
-    packed = _packed(queued.saved.stages)
+    new = queued.saved.stages
+    new += [] if stage in new else [stage]
+    kept = (each for each in earlier if _span(each) not in map(_span, new))
+    packed = _packed([*kept, *new])
     if not is_pinned:
         queued["inputs"]["plan"] = CARRIED + packed
         if isinstance(widgets := queued.saved.node.get("widgets_values"), list) and widgets:
             widgets[1:2] = [CARRIED + packed]
     return PINNED + packed
+
+
+def _span(stage: PlanStage) -> tuple[float, float]:
+    """Tells a chain's samplers apart, by the t at which each starts and ends."""
+    return round(stage.lesson.conditions.times[0], 2), round(stage.lesson.conditions.end_time, 2)
 
 
 def add_to_history(report: Options) -> None:

@@ -11,7 +11,7 @@ from ..auto_cache.conditions import bands_of, response_of
 
 
 def planner_for(job: SamplingJob, entry: Entry) -> Planner:
-    return Planner(entry.statistics, job.rehearsal.schedule, response_of(job), not entry.changes)
+    return Planner(entry.statistics, job.rehearsal.schedule, response_of(job), entry.changes)
 
 
 def policy_for(

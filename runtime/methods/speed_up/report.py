@@ -156,7 +156,7 @@ def _sampling_notes(
 ) -> list[Note]:
     asked = f"{outcome.fidelity:g} dB is {meaning_of(outcome.fidelity)}."
     if stage.kind == "plain" and stage.run:
-        return [Note("it gave the plain picture, as it did when its plan was saved.")]
+        return [Note("it gave the plain picture, as it did while learning. Change the seed.")]
     if stage.kind == "plain":
         best = max((point["tenth_percentile"] for point in curve_of(stage, chooser)), default=0)
         remedy = f"Lower fidelity to {math.floor(best)} to go faster"

@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
+import comfy.sample
+import comfy.samplers
 import comfy.sd
 import pytest
 import torch
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
+from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
 from slipstream.cache_backends.speed_up.choosing import with_rounding, without_rounding
 from slipstream.harness.benchmarks.fidelity import speed_up as benchmark
@@ -24,6 +27,7 @@ from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.nodes.speed_up import SpeedUp
 from slipstream.runtime.methods.speed_up import plans, store
 from slipstream.runtime.methods.speed_up.identity import are_alike, weights_of
+from slipstream.runtime.reporting import journal
 from support import patches
 from support.graphs import SAMPLES
 from support.models import auto_cache, empty_latent, fresh_model, sample, shared_model
@@ -188,6 +192,51 @@ def test_a_hard_picture_gets_more_evaluations_and_a_strange_one_a_warning(settle
     assert hard["evaluations"] > usual["evaluations"] and not usual["warning"]
     strange = report(sped_up(roughened(settled, "1"), 40))
     assert "unlike anything learned" in strange["message"] and strange["warning"]
+
+
+def test_a_patch_that_starts_in_mid_run_is_counted_and_stays_within_the_cost():
+    guided = SkipLayerGuidanceDiT.execute(shared_model("flux"), 0.3, 0.1, 0.5, "1", "0", 0.0)[0]
+    plain = sample(guided, 20)
+    *learning, fast = (sample(sped_up(guided), 20, seed=seed) for seed in range(4))
+    assert all(each.run["cache"]["extra_evaluations"] <= 10 for each in learning)
+    assert all(each.blocks <= 1.5 * plain.blocks for each in learning)
+    assert fast.blocks == fast.run["blocks_run"] < 0.5 * plain.blocks
+
+
+def test_a_prompt_on_a_short_range_is_never_skipped():
+    def job(strength):
+        extra = random_text(3, start_percent=0.3, end_percent=0.6, strength=strength)
+        return {"positive": random_text(1) + extra}
+
+    settle(model := sped_up(shared_model("flux"), 15), **job(1))
+    weak, strong = (sample(model, STEPS, **job(strength)) for strength in (1, 10))
+    assert weak.reused_steps and not weak.equals(strong)
+
+
+def test_an_empty_mask_teaches_nothing(settled):
+    found = report(sped_up(settled), 20, noise_mask=torch.zeros(1, 1, 8, 8))
+    assert "learned nothing, because the mask" in found["message"]
+    assert report(sped_up(settled), 20)["state"] == "learning"
+
+
+def test_a_sampler_is_another_job_once_it_adds_noise():
+    model, latent = sped_up(shared_model("flux")), empty_latent(shared_model("flux"))
+    sigmas = torch.linspace(1, 0, 9)
+    for seed, eta in enumerate((0, 0, 0, 1)):
+        sampler = comfy.samplers.ksampler("euler_ancestral", {"eta": eta})
+        noise, texts = comfy.sample.prepare_noise(latent, seed), (random_text(1), random_text(2))
+        with torch.inference_mode():
+            comfy.sample.sample_custom(model, noise, 1, sampler, sigmas, *texts, latent, seed=seed)
+    assert "learning, 1 of about 1" in journal.current_runs()[-1]["cache"]["message"]
+
+
+def test_a_carried_plan_gives_way_when_a_second_sampler_needs_room(settled, monkeypatch):
+    alone = report(sped_up(settled, 40))
+    monkeypatch.setattr(
+        "slipstream.runtime.methods.speed_up.method._samplers_in_chain", lambda _: 8
+    )
+    shared = report(sped_up(settled, 40, alone["plan"].replace(plans.PINNED, plans.CARRIED)))
+    assert shared["evaluations"] > alone["evaluations"]
 
 
 def test_sound_is_held_to_it_and_few_frames_are_decoded():
