@@ -42,7 +42,7 @@ class Alarm:
         before, now = self._schedule.times[[max(known), index]]
         jump = max(JUMP_RATIO * max(self._recent, default=np.inf), LEAST_JUMP)
         # cfg_pp takes a large difference of the parts, which also magnifies what follows a drift.
-        drift = LARGEST_DRIFT / np.abs(shares).sum() ** 0.5
+        drift = LARGEST_DRIFT / len(shares) / np.abs(shares).sum() ** 0.5
         limit = min(jump / now, drift / max(before - now, 1e-9))
         miss = self._rules.test(list(known), index, products[:-1, :-1] / squared_length, limit)
         return miss, bool(miss > limit)

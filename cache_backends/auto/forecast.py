@@ -44,6 +44,8 @@ class Forecaster:
         self._skipped: deque[tuple[int, torch.Tensor, Request]] = deque(maxlen=KEPT_REQUESTS)
         self._left, self._has_failed_before = budget, False
         self._spare = int(SPARE_SHARE * (np.count_nonzero(response[0, -1]) - budget))
+        if len(response) > 1:  # cfg_pp magnifies a miss so much that a picture would be ruined.
+            self._spare = 2 * len(schedule)
         self._index = self._next_real = self._stretch_start = 0
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
