@@ -88,7 +88,7 @@ def test_wan_under_cfg_is_no_worse_than_the_default_policy(wan_at_4):
     assert wan_at_4.profile_margin >= -1
 
 
-@pytest.mark.xfail(strict=True, reason="+0.9 dB on this seed's 4 videos; +3.2 over seven seeds")
+@pytest.mark.xfail(strict=True, reason="it gains 1.4 dB on this seed's 4 videos")
 def test_wan_under_cfg_gains_3_db_over_the_default_policy(wan_at_4):
     assert wan_at_4.profile_margin >= 3
 

@@ -88,7 +88,7 @@ def test_where_nothing_is_skipped_nothing_wins(command, server):
     code, printed = command("tune", "flux_teacache.json", *SMALL, *few)
     assert code == 1
     assert "Nothing helps, because no setting saved any work" in printed
-    assert "this run has only 4 evaluations" in printed.split("Nothing helps")[1]
+    assert "steps is 4" in printed.split("Nothing helps")[1]
     assert "lower speedup" not in printed
     assert len(server.client.get("/history")) - before == 1 + 2 + 4  # no variant's second seed
 

@@ -58,7 +58,7 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
 
     comfy.reload()
     comfy.page.evaluate(
-        "(png) => app.handleFile(new File([new Uint8Array(png)], 'a.png', {type: 'image/png'}))",
+        "(png) => app.handleFile(new File([new Uint8Array(png)], 'b.png', {type: 'image/png'}))",
         list(png),
     )
     comfy.look_at(NODE)
