@@ -67,11 +67,10 @@ class Chooser:
         scores = self._scores(kind)
         if not scores or not self._least[kind] <= budget < self._count:
             return None
-        values = [
-            decibels + self._change(score, budget) - IN_SAMPLE_BIAS * (not score.is_held_out)
-            for score in scores
-            for decibels in score.decibels
-        ]
+        values: list[float] = []
+        for score in scores:
+            change, bias = self._change(score, budget), IN_SAMPLE_BIAS * (not score.is_held_out)
+            values += [decibels + change - bias for decibels in score.decibels]
         # An easy picture says nothing of the hard ones, and the margin allows for one that tips.
         values = np.clip(values, *np.add(median(values), LUCK)).tolist()
         return Choice(kind, budget, fmean(values), fmean(values) - margin_of(values))
