@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..runtime.reporting.stages import stage_of
 from .api.client import Prompt
 from .api.messages import node_label
-from .api.stages import stage_of
 from .console import say
 from .errors import HarnessError
 from .graphs.conversion import converted

@@ -5,6 +5,8 @@ from ..cache_backends.auto.config import AutoCacheConfig
 from ..runtime.methods.auto_cache import profile_files
 from ..runtime.methods.auto_cache.method import AutoCacheMethod
 from ..runtime.methods.cache import with_cache
+from ..runtime.reporting import journal
+from ..runtime.reporting.records import Note, method_report
 from .inputs import CACHE_WORDS, CATEGORY, model_input
 
 
@@ -50,4 +52,9 @@ class ApplyAutoCache(io.ComfyNode):
         name = profile_files.clean_name(profile) if profile.strip() else ""
         learned = profile_files.read(name) if name else None
         method = AutoCacheMethod(AutoCacheConfig(speedup, name), learned)
-        return io.NodeOutput(with_cache(model, method))
+        ui = None
+        if name and learned is None:  # The user should not have to wait for the run to hear it.
+            text = f"it will use the default policy, because {profile_files.why_missing(name)}."
+            journal.log(warning := method_report("Auto Cache:", Note(text, is_warning=True)))
+            ui = {"slipstream_warning": [warning]}
+        return io.NodeOutput(with_cache(model, method), ui=ui)

@@ -10,7 +10,7 @@ from ..runtime.sampling.method import Method
 
 CATEGORY = "slipstream"
 # What people type into the node search.
-SPEED_WORDS = ("speed", "speed up", "fast", "faster", "accelerate", "optimize", "performance")
+SPEED_WORDS = ("speed", "accelerate", "optimize", "performance")
 CACHE_WORDS = (*SPEED_WORDS, "cache", "wavespeed", "skip steps")
 MEASURING_WORDS = ("benchmark", "speed", "measure", "performance")
 

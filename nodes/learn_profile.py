@@ -3,10 +3,10 @@ from comfy.sd import VAE
 from comfy_api.latest import io
 
 from ..runtime.methods.auto_cache.learning import LearningMethod
-from ..runtime.methods.auto_cache.profile_files import clean_name
+from ..runtime.methods.auto_cache.profile_files import clean_name, fingerprint
 from ..runtime.sampling import core_caches
 from ..runtime.sampling.plan import with_method
-from .inputs import CATEGORY, SPEED_WORDS, model_input
+from .inputs import CATEGORY, SPEED_WORDS, model_input, never_cached
 
 
 class LearnProfile(io.ComfyNode):
@@ -35,6 +35,11 @@ class LearnProfile(io.ComfyNode):
             ],
             outputs=[io.Model.Output(tooltip="The model, which samples with no cache.")],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, name: str | None = "", **_: object) -> str:
+        """Once the file is deleted or replaced, the same seed has something to teach again."""
+        return fingerprint(name) or never_cached()
 
     @classmethod
     def execute(cls, model: ModelPatcher, name: str, vae: VAE | None = None) -> io.NodeOutput:

@@ -18,7 +18,7 @@ class SpeedUp(io.ComfyNode):
             node_id=plans.NODE,
             display_name="Speed Up",
             category=CATEGORY,
-            search_aliases=list(CACHE_WORDS),
+            search_aliases=["speed up", "faster", "fast", *CACHE_WORDS],
             description="Samples as fast as it can while nine pictures in ten stay as close to the "
             "plain one as you ask. It learns your model by itself, in about three queues.",
             inputs=[

@@ -1,5 +1,6 @@
 from comfy_api.latest import io
 
+from ..runtime.reporting.queue_clock import time_this_queue
 from ..runtime.reporting.report import as_json, build_report, save_report
 from .inputs import CATEGORY, MEASURING_WORDS, never_cached
 
@@ -15,7 +16,7 @@ class TimingReport(io.ComfyNode):
             category=CATEGORY,
             search_aliases=[*MEASURING_WORDS, "profiler", "gpu time"],
             description="Reports the steps of every timed or cached sampler that led to its input, "
-            "and saves them as JSON in the output folder.",
+            "saves them as JSON in the output folder, and shows where the whole queue's time went.",
             inputs=[
                 io.AnyType.Input(
                     "after", tooltip="The last sampler's LATENT, or anything that was made from it."
@@ -33,6 +34,7 @@ class TimingReport(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: object) -> str:
+        time_this_queue()  # ComfyUI asks for fingerprints before it runs any node.
         return never_cached()  # or ComfyUI would replay an old report as new
 
     @classmethod

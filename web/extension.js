@@ -1,18 +1,21 @@
 // Connects the server's events to the panels on Slipstream's nodes.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { completeIfReplacement, noteMissingNodes } from "./old_workflows.js";
+import { holdsSampler, speedUpWorkflow } from "./command.js";
+import { completeIfReplacement, noteIfMissing, replacementMenu } from "./old_workflows.js";
 import { Panel } from "./panel.js";
 import { profileMenu, refreshProfiles } from "./profiles.js";
-import { activeTab, noteQueueing, queueOf, rootGraph } from "./queues.js";
-import { addRun, addSteps, isFinished, resultIn, resultsOf, setReport, setTally } from "./results.js";
-import { changeBetween } from "./settings.js";
+import { titleOf } from "./prompt.js";
+import { activeTab, noteQueueing, queueOf } from "./queues.js";
+import { addRun, addSteps, resultIn, resultsOf, setReport, setTally } from "./results.js";
+import { whyIdle } from "./samplers.js";
 import { SPEED_UP } from "./speed_up.js";
+import { noteEntering, viewsByNode } from "./views.js";
 
 const SHOWS = {
   [SPEED_UP]: "cache",
   SlipstreamStepTiming: "chart",
-  SlipstreamTimingReport: "chart",
+  SlipstreamTimingReport: "report",
   SlipstreamTeaCache: "cache",
   SlipstreamCacheDiT: "cache",
   SlipstreamAutoCache: "cache",
@@ -22,10 +25,8 @@ const SHOWS = {
   SlipstreamParallelVAELoader: "parallel",
   SlipstreamEncodeCache: "encode",
 };
-const CHANGES = {
-  settings: "From other settings: the workflow has changed since. Queue it again.",
-  seed: "From the last run, which had another seed.",
-};
+const COMMAND = { id: "Slipstream.SpeedUpWorkflow", label: "Speed up this workflow", icon: "pi pi-bolt", function: () => speedUpWorkflow() };
+const REUSED = "Nothing ran with this node in this queue. ComfyUI may have reused an earlier result: change the seed.";
 const LOST = "The connection to ComfyUI was lost before the end.";
 const CHECK_MS = 400; // the page has no event for every edit, or for a switch of tabs
 
@@ -37,43 +38,12 @@ let lastTab = null;
 let nextFrame = 0;
 let handled = Promise.resolve(); // events wait for the server, and must stay in order
 
-/** Inside subgraphs an id is a path, such as "12:3". After a dot, it is a node's own expansion. */
-function nodeAt(id) {
-  let node = { subgraph: rootGraph() };
-  for (const part of String(id).split(".")[0].split(":")) node = node?.subgraph?.getNodeById(part);
-  return node;
-}
-
-const titleOf = (id) => `${nodeAt(id)?.title ?? "Sampler"} #${id}`;
-
-/** What each panel should show now. The instances of a subgraph share their nodes and panels. */
-function views() {
-  const results = resultsOf(activeTab());
-  const workflow = results.size ? rootGraph().serialize() : null;
-  const found = new Map();
-  for (const [id, result] of results) {
-    const node = nodeAt(id);
-    const [panel, { queue }] = [panels.get(node), result];
-    const isSameNode = queue.workflow.id === workflow.id && node?.comfyClass === queue.prompt[id]?.class_type;
-    if (!panel || !isSameNode) continue;
-    const other = found.get(panel);
-    if (other && other.queue !== queue && other.queue === latestQueue) continue;
-    const change = changeBetween(queue.workflow, workflow, [...result.upstream]);
-    const isEarlier = queue !== latestQueue && latestQueue?.tab === queue.tab;
-    const isComplete = result.runs.length && result.runs.every(isFinished) && !result.activity;
-    const statuses = [CHANGES[change], isEarlier && "From an earlier queue.", !isComplete && queue.stopped];
-    const runs = other?.queue === queue ? [...other.runs, ...result.runs] : result.runs;
-    found.set(panel, { ...result, runs, statuses: statuses.filter(Boolean), isStale: change === "settings", isStopped: Boolean(queue.stopped) });
-  }
-  return found;
-}
-
 function redraw(onlyIfChanged = false) {
-  const found = views();
-  const look = JSON.stringify([...found].map(([panel, view]) => [panel.key, view.statuses]));
+  const found = new Map([...viewsByNode(latestQueue)].filter(([node]) => panels.has(node)).map(([node, views]) => [panels.get(node), views]));
+  const look = JSON.stringify([...found].map(([panel, views]) => [panel.key, views.map(({ id, statuses }) => [id, statuses])]));
   if (onlyIfChanged && look === lastLook && activeTab() === lastTab) return;
-  for (const panel of shown) if (!found.has(panel)) panel.show(null);
-  for (const [panel, view] of found) panel.show(view, titleOf);
+  for (const panel of shown) if (!found.has(panel)) panel.show([]);
+  for (const [panel, views] of found) panel.show(views);
   [shown, lastLook, lastTab] = [new Set(found.keys()), look, activeTab()];
 }
 
@@ -100,12 +70,8 @@ function listen(event, handle, matters = () => true) {
 }
 
 function deliver(add) {
-  return (queue, { nodes, upstream, run }) => {
-    for (const node of nodes) {
-      const result = Object.assign(resultIn(queue, node), { activity: null });
-      for (const id of upstream) result.upstream.add(id);
-      add(result, run);
-    }
+  return (queue, { nodes, run }) => {
+    for (const node of nodes) add(Object.assign(resultIn(queue, node), { activity: null }), run);
   };
 }
 
@@ -117,38 +83,48 @@ function stop(queue, why) {
   for (const id of ourNodes(queue)) resultIn(queue, id); // so that no older result passes for this one's
 }
 
+function fail(queue, { node_id, exception_message }) {
+  stop(queue, `This queue ended with an error in ${titleOf(node_id)}.`);
+  if (ourNodes(queue).includes(node_id)) resultIn(queue, node_id).error = { message: exception_message.trim(), warning: true };
+}
+
 function finish(queue) {
   queue.hasEnded = true;
   for (const id of ourNodes(queue)) {
-    const earlier = resultsOf(queue.tab).get(id);
+    const [earlier, why] = [resultsOf(queue.tab).get(id), whyIdle(queue.prompt, id, queue.cached ?? [])];
     if (earlier) earlier.activity = null;
-    if (earlier?.queue === queue || earlier?.runs.length || earlier?.tallies) continue;
-    resultIn(queue, id).note = "Nothing ran with this node in this queue. ComfyUI may have reused an earlier result: change the seed.";
+    const hasRun = earlier?.queue === queue && earlier.runs.length;
+    if (why && !hasRun) resultIn(queue, id).error = { message: why, warning: true };
+    else if (earlier?.queue !== queue && !earlier?.runs.length && !earlier?.tallies) resultIn(queue, id).note = REUSED;
   }
+}
+
+function showOutput(queue, { node, display_node = node, output }) {
+  if (output.slipstream_report) setReport(queue, display_node, output.slipstream_report.at(-1));
+  else if (output.slipstream_warning) resultIn(queue, display_node).earlyWarning = output.slipstream_warning.at(-1);
+  else Object.assign(resultIn(queue, display_node), { note: output.slipstream_note.at(-1), activity: null });
 }
 
 app.registerExtension({
   name: "slipstream",
+  commands: [COMMAND],
+  menuCommands: [{ path: ["Edit"], commands: [COMMAND.id] }],
   setup() {
     const href = new URL("./chart.css", import.meta.url);
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
     api.addEventListener("promptQueueing", noteQueueing);
+    app.canvas.canvas.addEventListener("subgraph-opened", noteEntering);
     listen("execution_start", () => {});
+    listen("execution_cached", (queue, { nodes }) => (queue.cached = nodes));
+    listen("slipstream.stages", (queue, stages) => (queue.stages = stages));
     listen("slipstream.steps", deliver(addSteps));
     listen("slipstream.run", deliver(addRun));
     listen("slipstream.run", refreshProfiles, ({ run }) => run.learning);
     listen("slipstream.encode", deliver(setTally));
     listen("slipstream.activity", (queue, { node, text }) => (resultIn(queue, node).activity = text));
-    listen(
-      "executed",
-      (queue, { node, output }) => {
-        if (output.slipstream_report) setReport(queue, node, output.slipstream_report.at(-1));
-        else Object.assign(resultIn(queue, node), { note: output.slipstream_note.at(-1), activity: null });
-      },
-      ({ output }) => output?.slipstream_report || output?.slipstream_note,
-    );
+    listen("executed", showOutput, ({ output }) => output?.slipstream_report || output?.slipstream_note || output?.slipstream_warning);
     listen("execution_success", finish);
-    listen("execution_error", (queue, error) => stop(queue, `This queue ended with an error in ${titleOf(error.node_id)}.`));
+    listen("execution_error", fail);
     listen("execution_interrupted", (queue) => stop(queue, "This queue was cancelled before the end."));
     api.addEventListener("reconnecting", () => {
       handled = handled.then(() => {
@@ -158,18 +134,25 @@ app.registerExtension({
     });
     setInterval(() => redraw(true), CHECK_MS);
   },
+  beforeRegisterVueAppNodeDefs(definitions) {
+    // The search puts a name that starts with the word first, and "timing" should find Per-Step Timing.
+    const index = definitions.findIndex(({ name }) => name === "SlipstreamTimingReport");
+    if (index >= 0) definitions[index] = { ...definitions[index], display_name: "Per-Queue Timing Report" };
+  },
   nodeCreated(node) {
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
     if (node.comfyClass === "SlipstreamAutoCache") refreshProfiles();
-    completeIfReplacement(node);
+    completeIfReplacement(node, () => panels.get(node)?.mount());
   },
   loadedGraphNode(node) {
     panels.get(node)?.showStored();
+    noteIfMissing(node).catch((error) => console.warn("Slipstream could not look for a replacement", error));
   },
+  getCanvasMenuItems: () => [{ content: COMMAND.label, callback: COMMAND.function }],
+  getSelectionToolboxCommands: (item) => (holdsSampler(item) ? [COMMAND.id] : []),
   getNodeMenuItems(node) {
-    return node.comfyClass === "SlipstreamAutoCache" ? profileMenu(node) : [];
-  },
-  async afterConfigureGraph() {
-    await noteMissingNodes(rootGraph());
+    if (node.comfyClass === "SlipstreamAutoCache") return profileMenu(node);
+    if (!holdsSampler(node)) return replacementMenu(node);
+    return [{ content: COMMAND.label, callback: COMMAND.function }, { content: "Speed up only this node", callback: () => speedUpWorkflow(node) }];
   },
 });

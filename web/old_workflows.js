@@ -1,35 +1,93 @@
-// The page's Replace Node copies another pack's widgets by position, and as they are. Once the
-// user has accepted it, this gives the new node the values that nodes/other_packs/old_nodes.py works out.
+// The page's Replace Node copies another pack's widgets by position, and as they are. This gives the
+// new node the values and links that nodes/other_packs/old_nodes.py works out, and says what was lost.
 import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { allPaths, isOff } from "./prompt.js";
+import { activeTab } from "./queues.js";
+import { asOneChange, feed, linkInto, slotOf } from "./wiring.js";
 
-const replacements = new WeakMap(); // for each graph, by node id
+export const REPLACED = "slipstream_replaced"; // This property holds what the replacement changed.
+const replacements = new WeakMap(); // by missing node
+const offered = new WeakSet(); // These tabs have been told of their bypassed nodes.
 
-export async function noteMissingNodes(root) {
-  for (const graph of [root, ...(root.subgraphs?.values() ?? [])]) {
-    const found = new Map();
-    replacements.set(graph, found);
-    for (const node of graph.nodes) {
-      const { type, widgets_values } = node.last_serialization ?? {};
-      if (!type || LiteGraph.registered_node_types[type]) continue;
-      const body = JSON.stringify({ type, widgets_values });
-      const answer = await api.fetchApi("/slipstream/replacement", { method: "POST", body });
-      const replacement = answer.ok && (await answer.json());
-      if (replacement) found.set(String(node.id), { ...replacement, oldType: type });
-    }
-  }
+const titleOfType = (type) => LiteGraph.registered_node_types[type]?.title;
+
+/** Nothing may wait for this: while a workflow loads, ComfyUI can save it under the wrong tab. */
+export async function noteIfMissing(node) {
+  const { type, widgets_values } = node.last_serialization ?? {};
+  if (!type || LiteGraph.registered_node_types[type]) return;
+  const linked = node.inputs.filter(({ name, link }) => link != null && name !== "model").map(({ name }) => name);
+  const answer = await api.fetchApi("/slipstream/replacement", { method: "POST", body: JSON.stringify({ type, widgets_values, linked }) });
+  const replacement = answer.ok && (await answer.json());
+  if (!replacement) return;
+  replacements.set(node, { ...replacement, oldType: type });
+  if (!isOff(node) || !node.graph || offered.has(activeTab())) return;
+  offered.add(activeTab());
+  const detail = `It is bypassed, so ComfyUI does not offer to replace it. Right-click it for "Replace with ${titleOfType(replacement.type)}".`;
+  app.extensionManager.toast.add({ severity: "info", summary: `${type} is not installed`, detail, life: 15000 });
 }
 
-/** A replacement has the old node's id, which it gets just after it is made. */
-export function completeIfReplacement(node) {
-  setTimeout(() => {
-    const found = node.graph && replacements.get(node.graph);
-    const replacement = found?.get(String(node.id));
-    if (!replacement || replacement.type !== node.type) return;
-    found.delete(String(node.id));
-    for (const widget of node.widgets ?? []) {
-      if (widget.name in replacement.inputs) widget.value = replacement.inputs[widget.name];
+/** `links` has the old node's links by input name. In `inputs`, a list holds the name of one of those. */
+function complete(node, { inputs, note, oldType }, links) {
+  for (const [name, value] of Object.entries(inputs)) {
+    const [widget, slot] = [node.widgets?.find((each) => each.name === name), slotOf(node, name)];
+    if (!Array.isArray(value)) widget && (widget.value = value);
+    else if (links[value[0]] && !linkInto(node, slot)) feed(links[value[0]], node, slot);
+  }
+  if (!note) return;
+  if (node.type.startsWith("Slipstream")) node.properties[REPLACED] = `This was ${oldType}. ${note}.`;
+  else node.title += ` (was ${oldType}. ${note})`;
+}
+
+/** Takes a node's links off, and returns where each began. */
+function unlinked(node) {
+  const entries = node.inputs.map(({ name }, slot) => [name, linkInto(node, slot), slot]).filter(([, link]) => link);
+  for (const [, , slot] of entries) node.disconnectInput(slot);
+  return Object.fromEntries(entries);
+}
+
+/** Replace Node makes the new node inside a change for Undo, and then gives it the old node's id. */
+export function completeIfReplacement(node, whenDone) {
+  const tracker = activeTab().changeTracker;
+  const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => replacements.get(each)?.type === node.type) : [];
+  if (!olds.length) return;
+  tracker.beforeChange(); // Undo then takes back both halves at once.
+  queueMicrotask(() => {
+    try {
+      const old = olds.find((each) => each.graph === node.graph && each.id === node.id);
+      if (!old) return;
+      complete(node, replacements.get(old), leftBehind(old));
+      whenDone();
+    } finally {
+      tracker.afterChange();
     }
-    if (replacement.note) node.title = `${node.constructor.title} (was ${replacement.oldType}: ${replacement.note})`;
-    node.setDirtyCanvas(true, true);
   });
+}
+
+/** The links that Replace Node did not move still name the node's id, so only their start lets go. */
+function leftBehind(old) {
+  const entries = old.inputs.map(({ name }, slot) => [name, linkInto(old, slot)]).filter(([, link]) => link);
+  for (const [, link] of entries) {
+    const ids = link.originIsIoNode ? old.graph.inputs[link.origin_slot].linkIds : old.graph.getNodeById(link.origin_id).outputs[link.origin_slot].links;
+    ids.splice(ids.indexOf(link.id), 1);
+    old.graph.links.delete(link.id);
+  }
+  return Object.fromEntries(entries);
+}
+
+export function replacementMenu(old) {
+  const replacement = replacements.get(old);
+  if (!replacement || !isOff(old)) return [];
+  const replace = () => {
+    const [graph, node] = [old.graph, LiteGraph.createNode(replacement.type)];
+    Object.assign(node, { pos: [...old.pos], size: [...old.size], mode: old.mode, title: old.last_serialization.title ?? node.title });
+    graph.add(node);
+    complete(node, { ...replacement, inputs: { ...replacement.inputs, model: ["model"] } }, unlinked(old));
+    for (const link of (old.outputs[0]?.links ?? []).map((id) => graph.getLink(id))) {
+      if (link.targetIsIoNode) graph.outputs[link.target_slot].connect(node.outputs[0], node);
+      else node.connect(0, graph.getNodeById(link.target_id), link.target_slot);
+    }
+    graph.remove(old);
+  };
+  return [{ content: `Replace with ${titleOfType(replacement.type)}`, callback: () => asOneChange(replace) }];
 }

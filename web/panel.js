@@ -4,33 +4,36 @@ import { app } from "../../scripts/app.js";
 import { chartScale, logLine, runChart } from "./chart.js";
 import { fidelityCurve } from "./curve.js";
 import { element } from "./dom.js";
+import { REPLACED } from "./old_workflows.js";
+import { titleOf } from "./prompt.js";
 import { activeTab } from "./queues.js";
 import { isFinished, resultsOf } from "./results.js";
-import { SPEED_UP, forgetButton, keepPlan, storedCurves } from "./speed_up.js";
+import { SPEED_UP, forgetButton, storedCurves } from "./speed_up.js";
+import { queueBar } from "./stages.js";
 import { wipe } from "./wipe.js";
 import { duration } from "./wording.js";
 
-const HEIGHTS = { "slipstream-run": 236, "slipstream-curve": 156, "slipstream-wipe": 300 };
-const CHART_WIDTH = 460;
-const LINE_HEIGHT = 17;
-const LARGEST_HEIGHT = 760; // beyond which the panel scrolls
+// A new node has room for its result. After that only the user sizes it, and what does not fit scrolls.
+const ROOM = { report: [520, 520], chart: [460, 290], fidelity: [460, 430], learning: [460, 330], [SPEED_UP]: [460, 350], other: [380, 150] };
+const LEAST_HEIGHT = 40;
+const wipes = new WeakMap(); // by file. A picture that the page holds outlives ComfyUI's temp folder.
 let panelsMade = 0;
 
 const note = (text) => element("div", "slipstream-note", text);
+const samplerOf = (run) => titleOf(run.display_node ?? run.sampler_node);
 
-function charts({ runs, isStopped }, titleOf) {
+function charts({ runs, isStopped }) {
   const scale = Math.max(...runs.map(chartScale));
-  return runs.flatMap((run) => {
+  return runs.map((run) => {
     const unfinished = isStopped ? "stopped" : "sampling";
     const cache = isFinished(run) ? (run.cache?.name ?? "no cache") : unfinished;
-    const idle = run.cache && !run.calls_reused ? logLine(run.cache) : null;
-    return [runChart(run, `${titleOf(run.sampler_node)} · ${cache}`, scale), idle].filter(Boolean);
+    return runChart(run, `${samplerOf(run)} · ${cache}`, scale);
   });
 }
 
-function messages({ runs, isStopped, activity }, titleOf, part) {
+function messages({ runs, isStopped, activity }, part) {
   return runs.flatMap((run) => {
-    const sampler = titleOf(run.sampler_node);
+    const sampler = samplerOf(run);
     if (!isFinished(run) && isStopped) return note(`${sampler} stopped after ${run.steps.length} steps.`);
     if (!isFinished(run)) return activity ? [] : note(`${sampler}: ${run.steps.length} steps done…`);
     // Learning turns a cache off, and its line says so.
@@ -38,33 +41,63 @@ function messages({ runs, isStopped, activity }, titleOf, part) {
     const message = report ? logLine(report) : note("");
     const speedup = part === "cache" && run.calls_reused && run.estimated_speedup ? `, ${run.estimated_speedup.toFixed(2)}× (estimated)` : "";
     message.append(element("div", "", part === "fidelity" ? sampler : `${sampler}: ${duration(run.total_ms)}${speedup}`));
-    const { expected, file } = run[part] ?? {};
-    if (file) return [wipe(api.apiURL(`/view?${new URLSearchParams({ filename: file.filename, type: file.type })}`), file), message];
-    return expected?.length ? [fidelityCurve(expected), message] : message;
+    return message;
   });
 }
 
+function pictures({ runs }, part) {
+  return runs.flatMap((run) => {
+    const { expected, file } = run[part] ?? {};
+    if (file && !wipes.has(file)) wipes.set(file, wipe(api.apiURL(`/view?${new URLSearchParams({ filename: file.filename, type: file.type })}`), file));
+    return wipes.get(file) ?? (expected?.length ? fidelityCurve(expected) : []);
+  });
+}
+
+/** Words come before pictures, so that a small node shows what matters most. */
+function contentOf(view, shows) {
+  const finished = view.runs.filter(isFinished);
+  if (shows !== "chart" && shows !== "report") return [...messages(view, shows), ...pictures(view, shows)];
+  // A report stands for a Speed Up that is out of sight in a subgraph, and both kinds say why a cache did nothing.
+  const speaks = (run) => run.cache && (!run.calls_reused || (shows === "report" && run.cache.name === "Speed Up"));
+  const { stages, hasEnded } = view.reportedBy ?? view.queue;
+  const bar = shows === "report" && stages && hasEnded ? [queueBar(stages)] : [];
+  return [...messages({ runs: finished.filter(speaks) }, "cache"), ...bar, ...charts(view)];
+}
+
+function section(view, shows) {
+  const notes = [view.heading, ...view.statuses, view.note, !view.isStopped && view.activity].filter(Boolean).map(note);
+  const lines = [view.error, !view.runs.some(isFinished) && view.earlyWarning, ...(view.tallies ?? [])].filter(Boolean).map(logLine);
+  const content = [...lines, ...contentOf(view, shows)];
+  for (const child of content) child.classList.toggle("slipstream-stale", view.isStale);
+  return [...notes, ...content];
+}
+
 export class Panel {
-  /** `shows` is "chart", or the part of a run whose log line the node shows. */
+  /** `shows` is "chart", "report", or the part of a run whose log line the node shows. */
   constructor(node, shows) {
     this.node = node;
     this.shows = shows;
     this.key = panelsMade++;
     this.root = element("div", "slipstream slipstream-widget");
     this.stored = []; // These curves show while there is no result.
-    this.fill(null);
+    this.show([]);
     // In the properties panel the front end would draw it as an input, and take that one's size.
-    const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => this.height + 20 };
+    const options = { serialize: false, hideOnZoom: false, hideInPanel: true, getMinHeight: () => LEAST_HEIGHT + 20 };
     // The option keeps it out of the prompt, and the property out of the saved workflow.
     node.addDOMWidget("slipstream_result", "slipstream", this.root, options).serialize = false;
     this.root.addEventListener("wheel", (event) => this.zoom(event), { passive: false });
-    this.added = false;
     const { onAdded } = node;
     node.onAdded = (...args) => {
-      this.added = true;
+      queueMicrotask(() => this.show(this.views)); // By then it has its properties.
       return onAdded?.apply(node, args);
     };
-    this.fit();
+    const [width, height] = ROOM[node.comfyClass] ?? ROOM[shows] ?? ROOM.other;
+    node.setSize([width, node.computeSize()[1] - LEAST_HEIGHT + height]);
+  }
+
+  /** A node that replaces a missing one is never "added", which is what mounts a DOM widget. */
+  mount() {
+    this.node.onAdded(this.node.graph);
   }
 
   /** As over the rest of the node, unless the panel has something to scroll. */
@@ -79,7 +112,7 @@ export class Panel {
     if (this.node.comfyClass !== SPEED_UP) return;
     const showCurves = (curves) => {
       this.stored = curves;
-      if (!this.view) this.show(null);
+      this.show(this.views);
     };
     storedCurves(this.node).then(showCurves, (error) => console.warn("Slipstream could not show a curve", error));
   }
@@ -88,38 +121,17 @@ export class Panel {
     const results = resultsOf(activeTab());
     for (const id of [...results.keys()]) if (id.split(":").at(-1) === String(this.node.id)) results.delete(id);
     this.stored = [];
-    this.show(null);
+    this.show([]);
   }
 
-  show(view, titleOf) {
-    this.view = view;
-    if (view && this.node.comfyClass === SPEED_UP) keepPlan(this.node, view.runs);
-    this.fill(view, titleOf);
-    this.fit();
-  }
-
-  fill(view, titleOf) {
-    const notes = view ? [...view.statuses, view.note, !view.isStopped && view.activity] : ["Queue the workflow to see the result here."];
-    const content = view ? (this.shows === "chart" ? charts : messages)(view, titleOf, this.shows) : [...this.stored];
+  /** A node has several views where several instances of its subgraph have run. */
+  show(views) {
+    this.views = views;
+    const content = views.length ? views.flatMap((view) => section(view, this.shows)) : [note("Queue the workflow to see the result here."), ...this.stored];
+    const replaced = this.node.properties?.[REPLACED];
     const forget = this.node.comfyClass === SPEED_UP && forgetButton(this.node, () => this.forgotten());
-    if (forget) content.push(forget);
-    this.root.replaceChildren(...notes.filter(Boolean).map(note), ...(view?.tallies ?? []).map(logLine), ...content);
-    this.root.classList.toggle("slipstream-stale", Boolean(view?.isStale));
-    this.wide = content.some((child) => child.className in HEIGHTS);
-    const perLine = Math.max(this.node.size[0], this.wide ? CHART_WIDTH : 240) / 7.5;
-    const heightOf = (child) => HEIGHTS[child.className] ?? 12 + LINE_HEIGHT * (Math.ceil(child.textContent.length / perLine) + child.childElementCount);
-    this.height = Math.min([...this.root.children].reduce((sum, child) => sum + heightOf(child), 0), LARGEST_HEIGHT);
-    this.root.style.setProperty("--least-height", `${this.height}px`);
-  }
-
-  /** Grows the node to its content, and never shrinks what the user has sized. */
-  fit() {
-    // A node that replaces a missing one is never "added", which is what mounts a DOM widget.
-    if (this.node.graph && !this.added) this.node.onAdded(this.node.graph);
-    const [width, height] = this.node.size;
-    const wanted = [Math.max(width, this.wide ? CHART_WIDTH : 0), Math.max(height, this.node.computeSize()[1])];
-    if (wanted[0] === width && wanted[1] === height) return;
-    this.node.setSize(wanted);
-    this.node.setDirtyCanvas(true, true);
+    const { scrollTop } = this.root;
+    this.root.replaceChildren(...[replaced && note(replaced), ...content, forget].filter(Boolean));
+    this.root.scrollTop = scrollTop;
   }
 }

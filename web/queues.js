@@ -1,30 +1,27 @@
 // Which workflow tab a prompt was queued from, and the workflow as it was then.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { changeBetween } from "./settings.js";
+import { changes, rootGraph, wouldQueue } from "./prompt.js";
 
 const MOST_KEPT = 100;
 const queues = new Map(); // by prompt id
 const presses = []; // of the Run button, the latest first
 
-export const rootGraph = () => app.rootGraph ?? app.graph;
 export const activeTab = () => app.extensionManager?.workflow?.activeWorkflow ?? app;
 
 export function noteQueueing() {
-  const tab = activeTab();
-  presses.unshift({ tab, workflow: JSON.parse(JSON.stringify(rootGraph().serialize())) });
+  presses.unshift({ tab: activeTab(), id: rootGraph().id, pressed: wouldQueue() });
   presses.length = Math.min(presses.length, MOST_KEPT);
 }
 
 /** Two tabs may hold workflows of one id, as when a template is opened twice. */
-function tabOf(workflow) {
-  const own = presses.filter((press) => press.workflow.id === workflow.id);
-  const withChange = (kind) => own.find((press) => changeBetween(workflow, press.workflow) === kind);
-  const press = withChange(null) ?? withChange("seed") ?? own[0];
-  if (press) return press.tab;
+function pressOf({ prompt, workflow }) {
+  const distance = ({ pressed }) => changes(prompt, prompt, pressed, Object.keys(prompt)).reduce((sum, kind) => sum + (kind === "seed" ? 0.01 : 1), 0);
+  const [press] = presses.filter(({ id }) => id === workflow.id).map((each) => [distance(each), each]).sort(([a], [b]) => a - b);
+  if (press) return press[1];
   // It was queued before a reload.
   const tabs = [activeTab(), ...(app.extensionManager?.workflow?.openWorkflows ?? [])];
-  return tabs.find((tab) => tab.activeState?.id === workflow.id);
+  return { tab: tabs.find((tab) => tab.activeState?.id === workflow.id) };
 }
 
 async function queued(promptId) {
@@ -41,6 +38,6 @@ export async function queueOf(promptId) {
     if (queues.size > MOST_KEPT) queues.delete(queues.keys().next().value);
   }
   const queue = queues.get(promptId);
-  queue.tab ??= queue.workflow && tabOf(queue.workflow);
+  if (!queue.tab && queue.workflow) Object.assign(queue, pressOf(queue));
   return queue.tab ? queue : null;
 }

@@ -11,7 +11,7 @@ export function resultsOf(tab) {
 /** A node's result of this queue, which replaces that of any earlier one. */
 export function resultIn(queue, nodeId) {
   const results = resultsOf(queue.tab);
-  if (results.get(nodeId)?.queue !== queue) results.set(nodeId, { queue, runs: [], upstream: new Set([nodeId]) });
+  if (results.get(nodeId)?.queue !== queue) results.set(nodeId, { queue, runs: [] });
   return results.get(nodeId);
 }
 
@@ -38,6 +38,6 @@ export function setTally(result, tally) {
 
 export function setReport(queue, nodeId, report) {
   const earlier = resultsOf(queue.tab).get(nodeId);
-  if (!report.runs.length && earlier?.runs.length) earlier.note = report.note;
+  if (!report.runs.length && earlier?.runs.length) Object.assign(earlier, { note: report.note, reportedBy: queue });
   else Object.assign(resultIn(queue, nodeId), { runs: report.runs, tallies: report.encode_caches, note: report.note });
 }

@@ -20,7 +20,7 @@ function setPlan(node, text) {
 
 /** A saved workflow then samples the same way on another machine. The user's own pin stays. */
 export function keepPlan(node, runs) {
-  const run = runs.findLast((each) => each.cache?.plan);
+  const run = node.type === SPEED_UP && runs.findLast((each) => each.cache?.plan);
   if (!run || kept.has(run) || String(planOf(node).value).trim().startsWith("pinned:")) return;
   kept.add(run);
   setPlan(node, run.cache.plan.replace("pinned:", "carried:"));

@@ -25,5 +25,8 @@ export function wipe(url, { width, height }) {
     moveTo(place + move);
   });
   Object.assign(frame, { tabIndex: 0, role: "slider", ariaLabel: "Plain on the left, fast on the right" });
-  return element("div", "slipstream-wipe", frame);
+  const root = element("div", "slipstream-wipe", frame);
+  const gone = element("div", "slipstream-note", "The two pictures are gone, because ComfyUI was restarted. Queue it again.");
+  frame.querySelector("img").addEventListener("error", () => root.replaceChildren(gone));
+  return root;
 }

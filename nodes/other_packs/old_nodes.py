@@ -13,7 +13,7 @@ WAN_POLYNOMIALS = {
     **dict.fromkeys(("i2v_480", "i2v_14B_480P"), "wan2.1_i2v_480p_14B"),
     **dict.fromkeys(("i2v_720", "i2v_14B_720P"), "wan2.1_i2v_720p_14B"),
 }
-NEAREST = "the nearest match, not the same algorithm"
+NEAREST = "It is the nearest match, not the same algorithm"
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,21 @@ class OldNode:
     # Our name for each widget that means the same and never moved, so that a link to it is kept.
     same: dict[str, str] = field(default_factory=dict)
     note: str = ""
+    converted: tuple[str, ...] = ()  # `translate` carries these widgets over.
 
     def inputs(self, old: Inputs) -> Inputs:
         kept = {"model": "model", **self.same}
         return self.translate(old) | {new: old[name] for name, new in kept.items() if name in old}
+
+    def changes(self, old: Inputs) -> str:
+        """Says what our node does otherwise, or returns nothing if it does the same."""
+        new, carried = list(self.inputs(old).values()), (*self.same, *self.converted)
+        lost = [
+            f"the link to {name}" if isinstance(value, list) else f"{name} {value}"
+            for name, value in old.items()
+            if (value not in new if isinstance(value, list) else name not in carried)
+        ]
+        return ". ".join(filter(None, (self.note, lost and f"Not kept: {', '.join(lost)}")))
 
 
 def _teacache(**settings: Any) -> Inputs:
@@ -85,10 +96,14 @@ def _same(*names: str, **renamed: str) -> dict[str, str]:
     return {name: name for name in names} | renamed
 
 
+_FIRST_WIDGETS = ("enable_teacache", "model_type", "rel_l1_thresh")
 _FIRST_TEACACHE = OldNode(
-    TEACACHE, ("enable_teacache", "model_type", "rel_l1_thresh", "steps"), _from_first_teacache
+    TEACACHE,
+    (*_FIRST_WIDGETS, "steps"),
+    _from_first_teacache,
+    converted=(*_FIRST_WIDGETS, "steps"),  # Ours reads the steps from the sampler.
 )
-_OVERRIDER = OldNode("SlipstreamStepTiming", (), lambda _: {}, note="no longer needed")
+_OVERRIDER = OldNode("SlipstreamStepTiming", (), lambda _: {}, note="It is no longer needed")
 _AT = {"start_at": "start_percent", "end_at": "end_percent"}
 
 OLD_NODES = {
@@ -101,6 +116,7 @@ OLD_NODES = {
         ),
         _from_teacache,
         _same("model_type", "rel_l1_thresh", "end_percent", "cache_device"),
+        converted=("start_percent", "max_skip_steps"),
     ),
     "TeaCacheForImgGen": _FIRST_TEACACHE,
     "TeaCacheForVidGen": _FIRST_TEACACHE,
@@ -109,7 +125,6 @@ OLD_NODES = {
         ("mode", "backend", "fullgraph", "dynamic"),
         lambda _: {"backend": "inductor"},
         _same("backend"),
-        "only the backend is kept",
     ),
     # WaveSpeed
     "ApplyFBCacheOnModel": OldNode(
@@ -128,6 +143,7 @@ OLD_NODES = {
             end="end_percent",
             max_consecutive_cache_hits="max_continuous_cached_steps",
         ),
+        converted=("object_to_patch",),
     ),
     "MagCache": OldNode(
         TEACACHE,
@@ -149,11 +165,16 @@ OLD_NODES = {
         ("rel_l1_thresh", "start_percent", "end_percent", "cache_device", "coefficients"),
         _from_kjnodes,
         _same("start_percent", "end_percent"),
+        converted=("rel_l1_thresh", "cache_device", "coefficients"),
     ),
     # ComfyUI-CacheDiT
     **{
         name: OldNode(
-            CACHE_DIT, ("enable", *widgets, "print_summary"), _from_cachedit, note=NEAREST
+            CACHE_DIT,
+            ("enable", *widgets, "print_summary"),
+            _from_cachedit,
+            note=NEAREST,
+            converted=("enable", "warmup_steps", "print_summary"),
         )
         for name, widgets in {
             "CacheDiT_Model_Optimizer": ("model_type", "warmup_steps", "skip_interval"),
@@ -168,6 +189,7 @@ OLD_NODES = {
             ("rel_l1_thresh", *window, "cache_device", "wan_coefficients"),
             lambda old: _from_wan_teacache(old, "wan_coefficients"),
             _same("rel_l1_thresh", **window),
+            converted=("cache_device", "wan_coefficients"),
         )
         for suffix, window in (("", {}), ("Advanced", _AT))
     },

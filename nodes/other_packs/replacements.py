@@ -33,8 +33,10 @@ async def _describe_replacement(request: "Request") -> "Response":
     node = await request.json()
     if (old := OLD_NODES.get(node.get("type"))) is None:
         return web.json_response(None)
-    inputs = old.inputs(dict(zip(old.widgets, node.get("widgets_values") or (), strict=False)))
-    return web.json_response({"type": old.new_id, "inputs": inputs, "note": old.note})
+    inputs = dict(zip(old.widgets, node.get("widgets_values") or (), strict=False))
+    inputs |= {name: [name] for name in node.get("linked", ())}  # The page knows where each leads.
+    answer = {"type": old.new_id, "inputs": old.inputs(inputs), "note": old.changes(inputs)}
+    return web.json_response(answer)
 
 
 def _replace_old_nodes(request: dict[str, Any]) -> dict[str, Any]:
@@ -43,9 +45,9 @@ def _replace_old_nodes(request: dict[str, Any]) -> dict[str, Any]:
     for node in request.get("prompt", {}).values():
         old_id = node.get("class_type")
         if old_id in OLD_NODES and old_id not in NODE_CLASS_MAPPINGS:
-            old = OLD_NODES[old_id]
-            node.update(class_type=old.new_id, inputs=old.inputs(node.get("inputs", {})))
-            if old.note:
+            old, inputs = OLD_NODES[old_id], node.get("inputs", {})
+            node.update(class_type=old.new_id, inputs=old.inputs(inputs))
+            if changes := old.changes(inputs):
                 log = logging.getLogger("slipstream")
-                log.warning("Slipstream runs %s as %s: %s.", old_id, old.new_id, old.note)
+                log.warning("Slipstream runs %s as %s. %s.", old_id, old.new_id, changes)
     return request

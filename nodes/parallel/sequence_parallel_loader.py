@@ -149,7 +149,7 @@ def _description(remote: "RemoteModel") -> str:
         f"Ready. {len(devices)} workers ({', '.join(devices)}) share each step.",
         f"{holding[arrangement.weights]}, about {gigabytes(arrangement.size)}.",
         arrangement.note,
-        f"Attention is divided as: {arrangement.whole}.",
+        f"The layout is {arrangement.whole}: {arrangement.whole.in_words()}.",
     ]
     if arrangement.split:
         sentences.append("Above cfg 1, half of them take the prompt and half the negative prompt.")

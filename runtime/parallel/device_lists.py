@@ -12,11 +12,12 @@ DEFAULT_TIMEOUT = 900
 RAY_GPU, RAY_CPU = "ray:gpu", "ray:cpu"  # one each, but a lone RAY_GPU is every GPU of the cluster
 WITHOUT_NCCL = (
     "This torch has no NCCL, as on Windows, so the GPUs exchange tokens through RAM. That is "
-    "several times slower than NCCL, and pays only on long videos. cfg_parallel exchanges nothing."
+    "several times slower than NCCL, and pays only on long videos. Above cfg 1, cfg_parallel "
+    "exchanges nothing."
 )
 AUTO_WITHOUT_NCCL = (
-    "this torch has no NCCL, as on Windows. Turn on cfg_parallel, which needs none, or list the "
-    "GPUs in devices to share each step through RAM, which pays only on long videos."
+    "this torch has no NCCL, as on Windows. Above cfg 1, turn on cfg_parallel, which needs none. "
+    "Or list the GPUs in devices to share each step through RAM, which pays only on long videos."
 )
 
 
@@ -39,7 +40,7 @@ def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, .
     if text.strip().lower().startswith("ray"):
         wanted = wanted_devices(text)
         return (RAY_CPU if wanted.kind == CPU else RAY_GPU,) * (wanted.count or 1), ""
-    names = [name.strip().lower() for name in text.split(",")]
+    names = [name.strip().lower() for name in text.strip().removesuffix(",").split(",")]
     for name in names:
         match = re.fullmatch(r"cpu|cuda:([0-9]+)", name)
         if match is None:

@@ -41,6 +41,15 @@ class Layout:
         parts = zip(("CFG", "Ulysses", "Ring", "Tensor"), astuple(self), strict=True)
         return " x ".join(f"{name} {degree}" for name, degree in parts if degree > 1)
 
+    def in_words(self) -> str:
+        """Says what the names and numbers of `str` mean."""
+        meanings = (
+            (self.ulysses, "each take some of the attention heads"),
+            (self.ring, "each take some of the tokens, and fetch the others' keys"),
+            (self.tensor, "each take a part of every layer"),
+        )
+        return ", and ".join(f"{n} devices {meaning}" for n, meaning in meanings if n > 1)
+
 
 def choose_layout(
     name: str, ranks: int, heads: int, lanes: int = 1, hosts: Sequence[object] = ()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import journal
-from .graph import Graph
+from .graph import Graph, display_id
 
 REPORT_NODE = "SlipstreamTimingReport"
 
@@ -27,21 +27,15 @@ class PageEvents:
             return
         own = graph.lineage(self._sampler)
         reports = (key for key in graph.of_class(REPORT_NODE) if own & set(graph.upstream(key)))
-        self._address = {
-            "workflow_id": self._workflow_id(),
-            "nodes": [*filter(None, patch_nodes), *reports],
-            "upstream": [self._sampler, *graph.upstream(self._sampler)],  # what the run rests on
-        }
+        nodes = (display_id(key) for key in (*filter(None, patch_nodes), *reports))
+        self._address = {"nodes": list(dict.fromkeys(nodes))}
 
     def send(self, event: str, run: Mapping[str, object]) -> None:
         if self._address is not None:
-            run = {"prompt_id": self._prompt_id, "sampler_node": self._sampler, **run}
+            ids = {"sampler_node": self._sampler, "display_node": display_id(self._sampler)}
+            run = {"prompt_id": self._prompt_id, **ids, **run}
             message = {"prompt_id": self._prompt_id, **self._address, "run": run}
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
-
-    def _workflow_id(self) -> object:
-        workflow = ((running_extra_data() or {}).get("extra_pnginfo") or {}).get("workflow")
-        return workflow.get("id") if isinstance(workflow, dict) else None
 
 
 def running_extra_data() -> dict[str, Any] | None:
@@ -54,5 +48,5 @@ def running_extra_data() -> dict[str, Any] | None:
 def show_activity(node: str | None, text: str) -> None:
     """Shows on a node, until its next result, what it is doing while the user waits."""
     if server := prompt_server():
-        message = {"prompt_id": journal.executing_prompt(), "node": node, "text": text}
+        message = {"prompt_id": journal.executing_prompt(), "node": display_id(node), "text": text}
         server.send_sync("slipstream.activity", message, server.client_id)

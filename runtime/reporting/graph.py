@@ -9,6 +9,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import Any
 
 from comfy_execution.graph import DynamicPrompt
@@ -33,14 +34,17 @@ class Graph:
         return cls(state.dynprompt) if state.prompt_id == journal.executing_prompt() else None
 
     def node(self, node_id: str) -> Options:
-        return self.prompt.get_node(node_id) if self.prompt.has_node(node_id) else {"inputs": {}}
+        """Returns the node as it was queued. A loop cuts the links of its End Loop as it starts."""
+        if not self.prompt.has_node(node_id):
+            return {"inputs": {}}
+        return self.prompt.get_original_prompt().get(node_id) or self.prompt.get_node(node_id)
 
-    def upstream(self, node_id: str, through_results: bool = True) -> Iterator[str]:
-        """Yields the id of every node that leads to this one, the nearest first."""
+    def upstream(self, node_id: str, not_through: Collection[str] = ()) -> Iterator[str]:
+        """Yields every node that leads to this one, the nearest first, by links of other types."""
         seen, pending = {node_id}, deque([node_id])
         while pending:
-            for link in filter(is_link, self.node(pending.popleft())["inputs"].values()):
-                if link[0] not in seen and (through_results or not self._is_result(link)):
+            for link in self._links(pending.popleft()):
+                if link[0] not in seen and not (not_through and self._type(link) in not_through):
                     seen.add(link[0])
                     pending.append(link[0])
                     yield link[0]
@@ -50,9 +54,11 @@ class Graph:
         return [key for key in ids if self.node(key).get("class_type") == class_type]
 
     def lineage(self, node_id: str | None) -> set[str | None]:
-        """Returns a node's id, and the ids of the nodes that it was expanded from."""
-        parent = self.prompt.get_parent_node_id(node_id)
-        return {node_id} if parent is None else {node_id} | self.lineage(parent)
+        """Returns a node's id, that of the node that it copies, and those that expanded into it."""
+        found = {node_id, self.prompt.get_display_node_id(node_id)}
+        while (node_id := self.prompt.get_parent_node_id(node_id)) is not None:
+            found.add(node_id)
+        return found
 
     def signatures(
         self, without: Collection[str] = (), fingerprint: Callable[[Options], object] | None = None
@@ -63,7 +69,7 @@ class Graph:
         """
         known: dict[tuple[str, bool], str] = {}
 
-        def signature(node_id: str, bypasses: bool = True) -> str:
+        def signature(node_id: str, bypasses: bool) -> str:
             node = self.node(node_id)
             if bypasses and node.get("class_type") in without:
                 return of_value(node["inputs"].get("model"), bypasses)
@@ -77,18 +83,37 @@ class Graph:
         def of_value(value: Any, bypasses: bool) -> str:
             if not is_link(value):
                 return repr(value)
-            source = signature(value[0], bypasses and bool(without) and not self._is_result(value))
+            is_on = bypasses and bool(without) and self._type(value) not in RESULT_TYPES
+            source = signature(value[0], is_on)
             is_bypassed = bypasses and self.node(value[0]).get("class_type") in without
             return source if is_bypassed else f"{source}:{value[1]}"
 
-        return signature
+        def sources_first(node_id: str) -> str:
+            """In this order no call recurses far, however many passes a loop has chained."""
+            ids = (node_id, *self.upstream(node_id))
+            sources = {key: [link[0] for link in self._links(key)] for key in ids}
+            for key in TopologicalSorter(sources).static_order():
+                signature(key, False)
+                signature(key, bool(without))
+            return signature(node_id, bool(without))
 
-    def _is_result(self, link: list[Any]) -> bool:
+        return sources_first
+
+    def _links(self, node_id: str) -> Iterator[list[Any]]:
+        return filter(is_link, self.node(node_id)["inputs"].values())
+
+    def _type(self, link: list[Any]) -> str | None:
         from nodes import NODE_CLASS_MAPPINGS  # ComfyUI's
 
         node_class = NODE_CLASS_MAPPINGS.get(self.node(link[0]).get("class_type"))
         types = getattr(node_class, "RETURN_TYPES", ())
-        return link[1] < len(types) and str(types[link[1]]) in RESULT_TYPES
+        return str(types[link[1]]) if link[1] < len(types) else None
+
+
+def display_id(node_id: str | None) -> str | None:
+    """Returns the id under which the page shows a node. A loop's copy has that of its original."""
+    graph = Graph.running()
+    return graph.prompt.get_display_node_id(node_id) if graph else node_id
 
 
 @dataclass(frozen=True)
@@ -111,7 +136,7 @@ class NodeOrigin:
         if graph is None or user is None or self.class_type is None:
             return None
         signature = graph.signatures()
-        nearest_first = [user, *graph.upstream(user, through_results=False), *graph.upstream(user)]
+        nearest_first = [user, *graph.upstream(user, RESULT_TYPES), *graph.upstream(user)]
         alike = [
             key for key in nearest_first if graph.node(key).get("class_type") == self.class_type
         ]

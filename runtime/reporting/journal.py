@@ -36,10 +36,14 @@ def add_run(run: RunReport) -> None:
         del _runs[:-RUNS_KEPT_WITHOUT_SERVER]
 
 
+def runs_of(prompt: str | None) -> list[RunReport]:
+    return [run for run in _runs if run["prompt_id"] == prompt]
+
+
 def current_runs() -> list[RunReport]:
     """Returns this prompt's runs or, without a server, those since the last call."""
     prompt = executing_prompt()
-    runs = [run for run in _runs if run["prompt_id"] == prompt]
+    runs = runs_of(prompt)
     if prompt is None:
         _runs.clear()
     return runs

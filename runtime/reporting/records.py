@@ -151,6 +151,7 @@ class RunReport(TypedDict):
 
     prompt_id: str | None
     sampler_node: str | None
+    display_node: str | None
     cache_node: str | None
     timing_node: str | None
     model: ModelReport
@@ -162,6 +163,8 @@ class RunReport(TypedDict):
     unit: str
     total_ms: float
     warmup_ms: float | None
+    loading_ms: float
+    extra_ms: float
     estimated_speedup: float | None
     peak_memory: MemoryReport
     calls: int

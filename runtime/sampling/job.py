@@ -1,8 +1,9 @@
 """What one sampling run has been asked to do."""
 
 import math
+import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from comfy.samplers import KSAMPLER, CFGGuider
 
 from ..blocks.memory import LatentShapes, MemoryPlan
 from ..blocks.remote import remote_of
+from ..reporting.queue_clock import file_name
 from . import core_caches
 from .rehearsal import CannotForecast, Rehearsal, rehearse
 from .schedule import Schedule
@@ -55,6 +57,8 @@ class SamplingJob:
     lossy: list[str]  # These slots hold a lossy method that runs.
     turned_off: list[str]  # These hold one that another method has turned off.
     passive_nodes: frozenset[str | None]  # Nodes of these classes leave a plain run as it is.
+    loading_ms: float  # ComfyUI took this long to load the model and prepare the conditioning.
+    started: float = field(default_factory=time.perf_counter)
 
     @property
     def model_sampling(self) -> Any:
@@ -82,12 +86,9 @@ class SamplingJob:
 
     @cached_property
     def file_name(self) -> str:
-        """The model's file, where its loader recorded how to load it again."""
         patcher = self.guider.model_patcher
-        if remote := remote_of(patcher.model):
-            return Path(remote.path).name
-        _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
-        return Path(arguments[0]).name if arguments and isinstance(arguments[0], str) else ""
+        remote = remote_of(patcher.model)
+        return Path(remote.path).name if remote else file_name(patcher)
 
     @property
     def cfg(self) -> float | None:

@@ -129,4 +129,4 @@ class Timeline:
             for i, evaluation in enumerate(self.evaluations)
             if any(call.decision.reuse for call in evaluation.calls)
         )
-        return 1 + saved / self.total_ms()
+        return 1 + saved / self.sampling_ms()

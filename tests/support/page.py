@@ -1,5 +1,7 @@
 """ComfyUI's real front end in a browser."""
 
+from itertools import combinations
+
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Workflow.Persist": False,
@@ -110,6 +112,56 @@ class ComfyPage:
             kind,
         )
         return self.page.locator(f"[data-kind={kind}]")
+
+    def speed_up(self):
+        """Runs the command, and returns what it told the user."""
+        return self.page.evaluate(
+            """async () => {
+                const { toast, command } = app.extensionManager;
+                const told = [];
+                const stop = toast.$onAction((it) => it.name === "add" && told.push(it.args[0]));
+                await command.execute("Slipstream.SpeedUpWorkflow");
+                stop();
+                return told.map(({ summary, detail }) => `${summary}: ${detail}`).join();
+            }"""
+        )
+
+    def close_tab(self):
+        """Many open tabs slow the page down."""
+        self.page.evaluate(
+            """async () => { const store = app.extensionManager.workflow;
+                for (const tab of store.openWorkflows.slice(0, -1))
+                    if (!store.isActive(tab)) await store.closeWorkflow(tab) }"""
+        )
+
+    def enter(self, index=0):
+        """Opens one of the subgraph nodes of the root graph."""
+        self.page.evaluate(
+            """(index) => { app.canvas.setGraph(app.graph);
+                const holder = app.graph.nodes.filter((node) => node.subgraph)[index];
+                app.canvas.openSubgraph(holder.subgraph, holder) }""",
+            index,
+        )
+        self.wait_until_drawn()
+
+    def undo(self):
+        self.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+
+    def boxes(self):
+        """Each graph's nodes by id, as left, top, right and bottom."""
+        return self.page.evaluate(
+            """() => [app.graph, ...app.graph.subgraphs.values()].map((graph) =>
+                Object.fromEntries(graph.nodes.map(({ id, pos: [x, y], size: [w, h], flags }) =>
+                    [id, [x, y - 30, x + w, flags.collapsed ? y : y + h]])))"""
+        )
+
+    def overlaps(self):
+        return {
+            (index, a, b)
+            for index, boxes in enumerate(self.boxes())
+            for (a, one), (b, other) in combinations(sorted(boxes.items()), 2)
+            if all(one[i] < other[i + 2] - 1 and other[i] < one[i + 2] - 1 for i in (0, 1))
+        }
 
     def look_at(self, kind, scale=1.0):
         self.page.evaluate(

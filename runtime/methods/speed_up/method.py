@@ -35,6 +35,11 @@ from .policies import planner_for, policy_for
 from .report import Outcome, speed_up_report
 
 PLANS_KEPT = 16
+NUMBERS = (
+    "INT",
+    "FLOAT",
+    "BOOLEAN",
+)  # A loop's index follows the pass before, but carries no error.
 
 
 @dataclass(frozen=True)
@@ -222,5 +227,5 @@ def _samplers_in_chain(job: SamplingJob) -> int:
         if "latent_image" in (inputs := graph.node(key)["inputs"])
         if "steps" in inputs or "sigmas" in inputs
     }
-    chains = ({key, *graph.upstream(key)} for key in samplers)
+    chains = ({key, *graph.upstream(key, NUMBERS)} for key in samplers)
     return max(1 + is_part, *(len(chain & samplers) for chain in chains if own in chain), 1)

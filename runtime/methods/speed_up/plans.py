@@ -84,7 +84,7 @@ def publish(
 ) -> str:
     """Puts the plan where a node that saves a picture will find it, and returns it as a pin."""
     graph = Graph.running()
-    queued = graph.node(node_id) if graph and node_id else None
+    queued = graph.node(graph.prompt.get_display_node_id(node_id)) if graph and node_id else None
     if not isinstance(queued, QueuedNode):
         return PINNED + _packed([stage])
     new = queued.saved.stages

@@ -20,7 +20,7 @@ from ...sampling.timeline import Timeline
 # does in full: an RTX 4090 computes 160 times and an H100 300 times for each byte that it reads.
 LEAST_TOKENS_A_RANK = 256
 LEAST_GAIN = 1.25  # to not warn; the estimate counts a call's fixed costs as if they divided
-REMEDY = "It pays on larger pictures and longer videos, or with cfg_parallel."
+REMEDY = "It pays on larger pictures and longer videos"
 
 
 class ParallelReport(MethodReport):
@@ -37,13 +37,14 @@ class ParallelMethod(Method):
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> MethodRun:
         remote = job.guider.model_patcher.model.remote
-        return ParallelRun(remote.devices, remote.arrangement.weights)
+        return ParallelRun(remote.devices, remote.arrangement.weights, job.cfg)
 
 
 @dataclass
 class ParallelRun(MethodRun):
     devices: tuple[str, ...]
     weights: str
+    cfg: float | None
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> ParallelReport | None:
         calls = timeline.calls()
@@ -56,7 +57,9 @@ class ParallelRun(MethodRun):
         text = f"{layout} on {', '.join(self.devices)} spent {share:.0%} of the time communicating."
         notes = [Note(note, True) for note in dict.fromkeys(use.note for use in uses) if note]
         if why := why_no_gain([use for use in uses if use.layout]):
-            notes.append(Note(f"{why}, so one device may be as fast. {REMEDY}", True))
+            can_split = self.cfg not in (None, 1) and "CFG" not in layout
+            remedy = REMEDY + ", or with cfg_parallel" * can_split
+            notes.append(Note(f"{why}, so one device may be as fast. {remedy}.", True))
         return {
             "devices": list(self.devices),
             "layout": layout,

@@ -1,5 +1,6 @@
 """A finished run as plain data: one entry of a timing report's `runs`."""
 
+import time
 from typing import cast
 
 import torch
@@ -8,6 +9,7 @@ from ...devices import name_of
 from ...models.registry import find_family, model_name
 from ...reporting import journal
 from ...reporting.events import PageEvents
+from ...reporting.graph import display_id
 from ...reporting.records import MethodReport, RunReport
 from ..job import SamplingJob
 from ..method import MethodRun
@@ -42,9 +44,11 @@ def _summarise(
     model = job.guider.model_patcher.model
     family = find_family(model)
     counted = bool(calls) and all(call.blocks_run is not None for call in calls)
+    elapsed_ms = (time.perf_counter() - job.started) * 1000
     summary: RunReport = {
         "prompt_id": journal.executing_prompt(),
         "sampler_node": journal.executing_node(),
+        "display_node": display_id(journal.executing_node()),
         "cache_node": job.nodes.get("cache"),
         "timing_node": job.nodes.get("timing"),
         "model": {
@@ -66,6 +70,8 @@ def _summarise(
         "unit": timeline.unit,
         "total_ms": round(timeline.total_ms(), 3),
         "warmup_ms": _rounded(timeline.warmup_ms()),
+        "loading_ms": round(job.loading_ms, 3),
+        "extra_ms": round(max(0.0, elapsed_ms - timeline.total_ms()), 3),
         "estimated_speedup": _rounded(timeline.estimated_speedup()) if job.lossy else None,
         "peak_memory": {"bytes": timeline.peak_memory, "kind": clock.memory_kind},
         "calls": len(calls),

@@ -1,6 +1,7 @@
 """The two wrappers through which ComfyUI's sampling starts a run of the methods."""
 
 import copy
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Preparation:
     memory: dict[str, MemoryPlan]  # They are listed by slot.
     shapes: LatentShapes
     reports_due: list[Callable[[], None]] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
 
 
 def around_loading(
@@ -113,6 +115,7 @@ def around_sampler(
         lossy=[slot for slot in plan.lossy if slot in methods],
         turned_off=[slot for slot in plan.lossy if slot not in methods],
         passive_nodes=plan.passive_nodes,
+        loading_ms=(time.perf_counter() - preparation.started) * 1000 if preparation else 0,
     )
     memory = preparation.memory if preparation else {}
     runs = {slot: method.start(job, memory.get(slot)) for slot, method in methods.items()}

@@ -1,0 +1,104 @@
+"""Times a whole queue by stage, and sends that to the page after each node."""
+
+import time
+from functools import cache
+from pathlib import Path
+
+import comfy.model_management
+from comfy.model_patcher import ModelPatcher
+from comfy_execution.progress import (
+    NodeProgressState,
+    ProgressHandler,
+    add_progress_handler,
+    get_progress_state,
+)
+
+from . import journal
+from .events import prompt_server
+from .graph import Graph
+from .stages import STAGES, stage_of
+
+NAME = "slipstream"
+LEAST_SHARE = 0.1  # A model counts as loaded when this share of it was brought to its device.
+
+Model = tuple[str, int]  # They are its name and its size.
+_loaded_before: set[Model] = set()
+
+
+def time_this_queue() -> None:
+    """ComfyUI drops its progress handlers with each prompt, so nothing outlives the queue."""
+    if prompt_server() and NAME not in get_progress_state().handlers:
+        add_progress_handler(QueueClock())
+
+
+class QueueClock(ProgressHandler):
+    def __init__(self) -> None:
+        super().__init__(NAME)
+        self._times = dict.fromkeys(STAGES, 0.0)
+        self._stage, self._since = "other", time.perf_counter()
+        self._held, self._loaded_again = _bytes_held(), list[str]()
+        _loaded_before.update(self._held)
+
+    def start_handler(self, node_id: str, state: NodeProgressState, prompt_id: str) -> None:
+        node = Graph(get_progress_state().dynprompt).node(node_id)
+        self._enter(_stage_of_class(node["class_type"]))
+
+    def finish_handler(self, node_id: str, state: NodeProgressState, prompt_id: str) -> None:
+        self._enter("other")
+        held = _bytes_held()
+        for (name, size), now in held.items():
+            is_loaded = now - self._held.get((name, size), 0) > LEAST_SHARE * size
+            if is_loaded and (name, size) in _loaded_before and name not in self._loaded_again:
+                self._loaded_again.append(name)
+        self._held = held
+        _loaded_before.update(held)
+        server = prompt_server()
+        message = {"prompt_id": prompt_id, **self._summary(prompt_id)}
+        server.send_sync("slipstream.stages", message, server.client_id)
+
+    def _enter(self, stage: str) -> None:
+        now = time.perf_counter()
+        self._times[self._stage] += (now - self._since) * 1000
+        self._stage, self._since = stage, now
+
+    def _summary(self, prompt_id: str) -> dict[str, object]:
+        times, total, saved = dict(self._times), sum(self._times.values()), 0.0
+        runs = journal.runs_of(prompt_id)
+        for run in runs:
+            # A sampler's node also loads the weights, and plans, measures or learns.
+            warmup = run["warmup_ms"] or 0
+            for stage, ms in (("loading", run["loading_ms"] + warmup), ("other", run["extra_ms"])):
+                moved = min(ms, times["denoising"])
+                times[stage], times["denoising"] = times[stage] + moved, times["denoising"] - moved
+            saved += (run["total_ms"] - warmup) * ((run["estimated_speedup"] or 1) - 1)
+            saved -= run["extra_ms"]
+        return {
+            "stages_ms": times,
+            "extra_ms": sum(run["extra_ms"] for run in runs),
+            "speedup": 1 + saved / total if any(run["lossy"] for run in runs) else None,
+            "loaded_again": list(self._loaded_again),
+        }
+
+
+@cache
+def _stage_of_class(class_type: str) -> str:
+    from nodes import NODE_CLASS_MAPPINGS  # ComfyUI's
+
+    node = NODE_CLASS_MAPPINGS[class_type]
+    schema = {"input": node.INPUT_TYPES(), "output": node.RETURN_TYPES}
+    return stage_of(schema | {"output_node": getattr(node, "OUTPUT_NODE", False)})
+
+
+def _bytes_held() -> dict[Model, int]:
+    """Returns how much of each model is on the device that runs it."""
+    patchers = filter(None, comfy.model_management.loaded_models())
+    return {
+        (file_name(each) or type(each.model).__name__, each.model_size()): each.loaded_size()
+        for each in patchers
+    }
+
+
+def file_name(patcher: ModelPatcher) -> str:
+    """Returns the model's file, where its loader recorded how to load it again."""
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+    return Path(arguments[0]).name if arguments and isinstance(arguments[0], str) else ""

@@ -1,0 +1,89 @@
+"""The command that speeds up a workflow, on ComfyUI's official templates. CI takes a sample."""
+
+import pytest
+
+from slipstream.harness.graphs.edits import bypassed, feeding
+from slipstream.runtime.reporting.stages import stage_of
+from support.templates import loadable_templates, usage_by_name
+
+SPEED_UP, REPORT = "SlipstreamSpeedUp", "SlipstreamTimingReport"
+SAMPLE = (
+    "image_z_image_turbo",
+    "video_ltx2_3_t2v",  # It has two guiders, and a VAE for the sound too.
+    "sdxl_simple_example",  # It is flat, with two models.
+    "flux1_dev_uso_reference_image_gen",  # It has nested subgraphs, and a bypassed EasyCache.
+    "audio_stable_audio_3_medium",
+)
+pytestmark = pytest.mark.classic_is_enough
+
+
+def samplers_in(prompt, info):
+    running = feeding(
+        prompt, (k for k, n in prompt.items() if info[n["class_type"]]["output_node"])
+    )
+    return [key for key in running if stage_of(info[prompt[key]["class_type"]]) == "denoising"]
+
+
+def model_user(prompt, sampler):
+    return prompt[sampler]["inputs"].get("guider", [sampler])[0]
+
+
+def without_ours(prompt):
+    kept = bypassed(prompt, {SPEED_UP}).items()
+    return {key: node for key, node in kept if node["class_type"] != REPORT}
+
+
+def check_template(comfy, workflow, info):
+    """Returns whether every sampler was reached, or None where there is none."""
+    comfy.load(workflow)
+    before, overlaps = comfy.prompt(), comfy.overlaps()
+    if not (samplers := samplers_in(before, info)):
+        return None
+    told = comfy.speed_up()
+    after, reached = comfy.prompt(), []
+    assert without_ours(after) == before
+    assert comfy.overlaps() <= overlaps
+    for sampler in samplers:
+        user = model_user(after, sampler)
+        node = after[after[user]["inputs"]["model"][0]]
+        reached.append(node["class_type"] == SPEED_UP)
+        assert f"#{user}" in told
+        if reached[-1]:
+            assert node["inputs"]["fidelity"] == 30
+            decoders = [
+                other
+                for key, other in after.items()
+                if "Decode" in other["class_type"] and sampler in feeding(after, [key])
+            ]
+            pictures = [d for d in decoders if "IMAGE" in info[d["class_type"]]["output"]]
+            assert node["inputs"]["vae"] in [d["inputs"].get("vae") for d in pictures or decoders]
+        if reached[-1] and ":" in sampler:
+            reports = [k for k, n in after.items() if n["class_type"] == REPORT and ":" not in k]
+            assert sampler in feeding(after, reports)
+    assert comfy.speed_up().startswith("Nothing was changed") and comfy.prompt() == after
+    comfy.undo()
+    assert comfy.prompt() == before
+    if any(reached):  # Saving and loading keeps all of it.
+        comfy.page.evaluate("app.extensionManager.command.execute('Comfy.Redo')")
+        assert comfy.prompt() == after and comfy.overlaps() <= overlaps
+    return all(reached)
+
+
+@pytest.mark.parametrize("names", [SAMPLE, pytest.param(None, marks=pytest.mark.thorough)])
+def test_official_templates(comfy, server, names):
+    info, usage = server.client.object_info, usage_by_name()
+    templates, results, failures = loadable_templates(info), {}, {}
+    for name in names or templates:
+        try:
+            results[name] = check_template(comfy, templates[name], info)
+        except Exception as error:
+            results[name], failures[name] = False, error
+            import traceback; print(name, traceback.format_tb(error.__traceback__)[-1], "\n".join(l for l in str(error).splitlines() if l.strip()[:1] in "+-")[:600], str(error)[:300], flush=True)
+        comfy.close_tab()
+    comfy.errors[:] = [error for error in comfy.errors if "slipstream" in error.lower()]
+    sampling = [name for name in results if results[name] is not None]
+    missed = [name for name in sampling if not results[name]]
+    share = 1 - sum(usage.get(n, 0) for n in missed) / sum(usage.get(n, 0) for n in sampling)
+    print(f"Reached {len(sampling) - len(missed)} of {len(sampling)}, {share:.1%} of use: {missed}")
+    assert not failures
+    assert share >= 0.95 if names is None else not missed
