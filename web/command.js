@@ -132,7 +132,7 @@ export async function speedUpWorkflow(only) {
   if (caches.length && !(await mayReplace(caches))) for (const task of tasks) if (task.caches?.length) task.why = "keeps its cache";
   const done = tasks.filter(({ why }) => !why);
   const before = new Set(app.canvas.graph.nodes);
-  asOneChange(() => {
+  if (done.length) await asOneChange(() => {
     for (const id of done.flatMap((task) => task.caches)) pathOf(id).at(-1).mode = BYPASSED;
     const made = new Map();
     const hidden = done.map((task) => insert(prompt, task, made)).filter((path) => path.length > 1);

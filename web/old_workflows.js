@@ -49,7 +49,7 @@ function unlinked(node) {
 /** Replace Node makes the new node inside a change for Undo, and then gives it the old node's id. */
 export function completeIfReplacement(node, whenDone) {
   const tracker = activeTab().changeTracker;
-  const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => replacements.get(each)?.type === node.type) : [];
+  const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => replacements.has(each) && replacements.get(each).type === node.comfyClass) : [];
   if (!olds.length) return;
   tracker.beforeChange(); // Undo then takes back both halves at once.
   queueMicrotask(() => {

@@ -5,13 +5,14 @@ import { activeTab } from "./queues.js";
 const GAP = 30;
 
 /** Makes all that `edit` does one step for Undo. */
-export function asOneChange(edit) {
+export async function asOneChange(edit) {
   const tracker = activeTab().changeTracker;
   tracker?.beforeChange();
   try {
     edit();
-    // ComfyUI would do this a moment later, and count it as another change.
+    // ComfyUI would count the new order, and the sizes that Nodes 2.0 measures, as another change.
     for (const graph of [rootGraph(), ...rootGraph().subgraphs.values()]) graph.updateExecutionOrder();
+    for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
   } finally {
     tracker?.afterChange();
   }

@@ -3,8 +3,16 @@
 from itertools import pairwise
 from typing import Any
 
-from ...runtime.reporting.stages import STAGES, stage_of
+from ...runtime.reporting.stages import stage_of
 from .client import Event, Prompt
+
+STAGES = {  # In a run's file, saving has always been part of "other".
+    "loading": "Loading",
+    "text_encoding": "Text encoding",
+    "denoising": "Denoising",
+    "decoding": "Decoding",
+    "other": "Other",
+}
 
 
 def stage_times(
@@ -17,5 +25,5 @@ def stage_times(
         if event.kind == "executing":
             node = prompt.get(event.data.get("display_node") or event.data["node"], {})
             stage = stage_of(object_info.get(node.get("class_type", ""), {}))
-        times[stage] += (following.seconds - event.seconds) * 1000
+        times[stage if stage in STAGES else "other"] += (following.seconds - event.seconds) * 1000
     return {name: round(ms, 3) for name, ms in times.items()}

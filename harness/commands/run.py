@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.reporting.formats import lossy_reports
-from ...runtime.reporting.stages import STAGES
 from ..api.client import Client, Prompt
 from ..api.progress import show_progress
+from ..api.stages import STAGES
 from ..batch.servers import Servers, hash_of
 from ..batch.settling import LEARNING, settled
 from ..batch.workflows import RUNS, planned, run_all

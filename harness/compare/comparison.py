@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 
 from ...runtime.reporting.formats import lossy_reports
-from ...runtime.reporting.stages import STAGES
+from ..api.stages import STAGES
 from ..media.fidelity import (
     AUDIO_SUFFIXES,
     SizesDiffer,

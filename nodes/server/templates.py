@@ -1,4 +1,4 @@
-"""Titles and an order for our templates.
+"""Titles and an order for our templates, and the title of our command's button.
 
 ComfyUI titles a pack's template with its file's name, and lists them as the disk does. Scripts
 rely on those names, so the files keep them, and the list gets a title that is served as well.
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 WORKFLOWS = Path(__file__).parents[2] / "workflows"
 ROUTE = "/workflow_templates"
+COMMANDS = {"Slipstream_SpeedUpWorkflow": {"label": "Speed up this workflow"}}
 FILES = {  # by title
     "FLUX with Auto Cache": "flux_auto_cache",
     "Wan with Auto Cache": "wan_auto_cache",
@@ -57,9 +58,11 @@ async def _with_titles(
     if title in FILES and suffix in ("json", "jpg"):
         return web.FileResponse(WORKFLOWS / f"{FILES[title]}.{suffix}")
     response = await handler(request)
-    if path == ROUTE and isinstance(response, web.Response) and response.status == 200:
+    if path in (ROUTE, "/i18n") and isinstance(response, web.Response) and response.status == 200:
         listed = json.loads(response.text or "{}")
-        if pack in listed:
-            others = [name for name in listed[pack] if name not in FILES.values()]
-            response.text = json.dumps(listed | {pack: [*FILES, *others]})
+        if path != ROUTE:  # The button on a selected node takes its tooltip only from here.
+            listed.setdefault("en", {}).setdefault("commands", {}).update(COMMANDS)
+        elif pack in listed:
+            listed[pack] = [*FILES, *(name for name in listed[pack] if name not in FILES.values())]
+        response.text = json.dumps(listed)
     return response

@@ -3,14 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-STAGES = {
-    "loading": "Loading",
-    "text_encoding": "Text encoding",
-    "denoising": "Denoising",
-    "decoding": "Decoding",
-    "saving": "Saving",
-    "other": "Other",
-}
+STAGES = ("loading", "text_encoding", "denoising", "decoding", "saving", "other")
 LOADED = {"MODEL", "CLIP", "VAE", "CLIP_VISION", "CONTROL_NET", "STYLE_MODEL", "UPSCALE_MODEL"}
 MEDIA = {"IMAGE", "VIDEO", "AUDIO"}
 

@@ -79,3 +79,16 @@ def with_speed_up(workflow, fidelity=25.0):
     vae["outputs"][0]["links"].append(link)
     workflow["links"].append([link, vae["id"], 0, node["id"], 1, "VAE"])
     return workflow
+
+
+def in_a_loop(prompt, passes):
+    """Puts the sampler between the two ends of support/loop_pack."""
+    sampler = node_id(prompt, "KSampler")
+    for node in prompt.values():
+        node["inputs"] |= {k: ["91", 0] for k, v in node["inputs"].items() if v == [sampler, 0]}
+    start = {"latent": prompt[sampler]["inputs"]["latent_image"], "passes": passes}
+    prompt[sampler]["inputs"].update(latent_image=["90", 0], denoise=0.9)
+    return prompt | {
+        "90": {"class_type": "LoopStart", "inputs": start},
+        "91": {"class_type": "LoopEnd", "inputs": {"latent": [sampler, 0], "done": ["90", 1]}},
+    }

@@ -144,6 +144,21 @@ class ComfyPage:
         )
         self.wait_until_drawn()
 
+    def replace_node(self):
+        replace = self.page.get_by_role("button", name="Replace Node")
+        details = self.page.get_by_test_id("error-overlay-see-errors")
+        replace.or_(details).first.wait_for()
+        if not replace.count():
+            details.click()
+        replace.first.click()
+
+    def choose(self, kind, text):
+        """Takes this entry of a node's menu."""
+        entry = """([kind, text]) => app.canvas
+            .getNodeMenuOptions(app.graph.nodes.find((node) => node.type === kind))
+            .find((entry) => entry?.content === text)"""
+        self.page.wait_for_function(entry, arg=[kind, text]).evaluate("(it) => it.callback()")
+
     def undo(self):
         self.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
 

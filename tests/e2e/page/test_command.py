@@ -1,9 +1,12 @@
 """The command that speeds up a workflow, on ComfyUI's official templates. CI takes a sample."""
 
 import pytest
+from playwright.sync_api import expect
 
 from slipstream.harness.graphs.edits import bypassed, feeding
 from slipstream.runtime.reporting.stages import stage_of
+from support.graphs import node_id, ui_node
+from support.page import runs_of
 from support.templates import loadable_templates, usage_by_name
 
 SPEED_UP, REPORT = "SlipstreamSpeedUp", "SlipstreamTimingReport"
@@ -61,6 +64,7 @@ def check_template(comfy, workflow, info):
             reports = [k for k, n in after.items() if n["class_type"] == REPORT and ":" not in k]
             assert sampler in feeding(after, reports)
     assert comfy.speed_up().startswith("Nothing was changed") and comfy.prompt() == after
+    comfy.page.evaluate("window.dispatchEvent(new MouseEvent('mouseup'))")  # This records changes.
     comfy.undo()
     assert comfy.prompt() == before
     if any(reached):  # Saving and loading keeps all of it.
@@ -78,7 +82,6 @@ def test_official_templates(comfy, server, names):
             results[name] = check_template(comfy, templates[name], info)
         except Exception as error:
             results[name], failures[name] = False, error
-            import traceback; print(name, traceback.format_tb(error.__traceback__)[-1], "\n".join(l for l in str(error).splitlines() if l.strip()[:1] in "+-")[:600], str(error)[:300], flush=True)
         comfy.close_tab()
     comfy.errors[:] = [error for error in comfy.errors if "slipstream" in error.lower()]
     sampling = [name for name in results if results[name] is not None]
@@ -87,3 +90,53 @@ def test_official_templates(comfy, server, names):
     print(f"Reached {len(sampling) - len(missed)} of {len(sampling)}, {share:.1%} of use: {missed}")
     assert not failures
     assert share >= 0.95 if names is None else not missed
+
+
+def test_it_offers_to_replace_a_cache(comfy, demo):
+    comfy.load(demo("flux_teacache"))
+    before = comfy.prompt()
+    for answer in ("Cancel", "Confirm"):
+        comfy.page.evaluate(
+            """() => { app.canvas.getCanvasMenuOptions()
+                .find((item) => item?.content === "Speed up this workflow").callback() }"""
+        )
+        expect(comfy.page.get_by_role("dialog")).to_contain_text("Apply TeaCache #4")
+        comfy.page.get_by_role("dialog").get_by_role("button", name=answer).click()
+        expect(comfy.page.get_by_role("dialog")).to_have_count(0)
+        assert (comfy.prompt() == before) == (answer == "Cancel")
+    assert runs_of(comfy.queue())[0]["cache"]["name"] == "Speed Up"
+    assert ui_node(comfy.saved(), "SlipstreamTeaCache")["mode"] == 4
+
+
+def test_a_selected_sampler_has_it_and_a_vae_is_led_into_a_subgraph(comfy, demo):
+    workflow = demo("flux_auto_cache")
+    ui_node(workflow, "SlipstreamAutoCache")["mode"] = 4
+    comfy.load(workflow)
+    comfy.page.evaluate(
+        """() => { for (const kind of ["KSampler", "DemoVAELoader"])
+            app.graph.convertToSubgraph(new Set(app.graph.findNodesByType(kind)));
+            const holder = app.graph.nodes.find((n) => n.subgraph?.nodes[0].type === "KSampler");
+            app.canvas.ds.scale = 1;
+            app.canvas.centerOnNode(holder);
+            app.canvas.selectItems([holder]) }"""
+    )
+    comfy.page.get_by_role("button", name="Speed up this workflow").click()
+    expect(comfy.page.get_by_text("Speed Up was added").last).to_be_visible()
+    prompt = comfy.prompt()
+    assert prompt[node_id(prompt, SPEED_UP)]["inputs"]["vae"] == [
+        node_id(prompt, "DemoVAELoader"),
+        0,
+    ]
+    assert [node["class_type"] for node in prompt.values()].count(REPORT) == 1
+    assert runs_of(comfy.queue())[0]["cache"]["state"] != "off"
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("KSampler", "#10 is bypassed"), ("VAEDecode", "#10 makes a latent that no VAE decodes")],
+)
+def test_it_says_why_it_leaves_a_sampler(comfy, demo, kind, reason):
+    workflow = demo("flux_auto_cache")
+    ui_node(workflow, kind)["mode"] = 4
+    comfy.load(workflow)
+    assert f"Nothing was changed: KSampler {reason}" in comfy.speed_up()

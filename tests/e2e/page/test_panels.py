@@ -95,6 +95,11 @@ def test_every_template_opens_from_the_browser(comfy, server, thorough):
                 k: n[field] for k, n in expected.items()
             }
         expect(comfy.panel(REPORT)).to_be_visible()
+        assert not comfy.overlaps(), name
+        if "sequence_parallel" in name:
+            (text,) = ui_node(comfy.saved(), "MarkdownNote")["widgets_values"]
+            is_lossy = any("Cache" in node["class_type"] for node in found.values())
+            assert ("Nothing here is lossy" in text) != is_lossy == ("bypass it" in text)
         comfy.screenshot(f"template-{path.stem}")
     # The example image of a plain ComfyUI is not in this server's empty input folder.
     comfy.errors[:] = [error for error in comfy.errors if "example.png" not in error]
@@ -285,6 +290,10 @@ def test_each_template_shows_its_results_at_the_zoom_that_it_opens_with(comfy, d
     runs_of(comfy.queue())
     expect(comfy.panel(REPORT).locator("[data-state]").first).to_be_in_viewport()
     comfy.screenshot(f"ran-{name}")
+    hidden = "(all) => all.map((p) => [p.scrollHeight - p.clientHeight, p.innerText.slice(0, 60)])"
+    assert not [
+        p for p in comfy.page.locator(".slipstream-widget").evaluate_all(hidden) if p[0] > 1
+    ]
 
 
 @pytest.mark.classic_is_enough
@@ -368,20 +377,12 @@ def test_save_and_reload_keep_the_settings_and_no_results(comfy, demo):
 def test_replacing_an_old_node(comfy, demo, kind, widgets, expected):
     comfy.load(with_old_node(demo("flux_teacache", 20), kind, widgets))
     assert ui_node(comfy.saved(), kind)["widgets_values"] == widgets
-    replace = comfy.page.get_by_role("button", name="Replace Node")
-    details = comfy.page.get_by_test_id("error-overlay-see-errors")
-    expect(replace.or_(details).first).to_be_visible()
-    if not replace.count():
-        details.click()
-    comfy.screenshot("replace")
-    replace.first.click()
+    comfy.replace_node()
     (run,) = runs_of(comfy.queue())
     assert run["cache"]["settings"].items() >= expected.items()
     assert run["calls_reused"] > 0
     cache = "SlipstreamCacheDiT" if kind == "ApplyFBCacheOnModel" else TEACACHE
-    assert ("nearest match" in ui_node(comfy.saved(), cache).get("title", "")) == (
-        kind == "MagCache"
-    )
     comfy.look_at(cache)
     expect(comfy.panel(cache)).to_contain_text("reused")
+    assert ("nearest match" in comfy.panel(cache).inner_text()) == (kind == "MagCache")
     comfy.screenshot("replaced")

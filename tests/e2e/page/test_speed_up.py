@@ -111,8 +111,5 @@ def test_auto_cache_offers_the_profiles_that_exist(comfy, demo, server):
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(SAMPLES / "profile_v1.json", folder / "R&D; one.json")
     comfy.load(demo("flux_auto_cache"))
-    entry = """app.canvas.getNodeMenuOptions(app.graph.findNodesByType("SlipstreamAutoCache")[0])
-        .find((entry) => entry?.content === "Use the profile R&D; one")"""
-    comfy.page.wait_for_function(entry)
-    comfy.page.evaluate(f"{entry}.callback()")
+    comfy.choose("SlipstreamAutoCache", "Use the profile R&D; one")
     assert ui_node(comfy.saved(), "SlipstreamAutoCache")["widgets_values"][1] == "R&D; one"

@@ -1,0 +1,78 @@
+"""A look-alike of newer ComfyUI's Start Loop and End Loop.
+
+As there, the start copies the body for each pass, shows each copy as its original, chains the
+passes, and cuts the links of the end.
+"""
+
+from comfy_execution.graph_utils import GraphBuilder, is_link
+
+results = {}
+
+
+class Node:
+    CATEGORY, FUNCTION, RETURN_TYPES = "test", "run", ("LATENT",)
+
+    @classmethod
+    def IS_CHANGED(cls, **_):
+        return float("nan")
+
+
+class LoopStart(Node):
+    RETURN_TYPES = ("LATENT", "INT")
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        hidden = {"prompt": "DYNPROMPT", "own": "UNIQUE_ID"}
+        return {"required": {"latent": ("LATENT",), "passes": ("INT", {})}, "hidden": hidden}
+
+    def run(self, latent, passes, prompt, own):
+        nodes, graph = prompt.get_original_prompt(), GraphBuilder()
+        end = next(key for key, node in nodes.items() if node["class_type"] == "LoopEnd")
+
+        def is_in_body(value):
+            inputs = nodes[value[0]]["inputs"].values() if is_link(value) else ()
+            return is_link(value) and (value[0] == own or any(map(is_in_body, inputs)))
+
+        def copied(value, index, carried):
+            if not is_in_body(value):
+                return value
+            if value[0] == own:
+                return carried
+            node = nodes[value[0]]
+            inputs = {name: copied(each, index, carried) for name, each in node["inputs"].items()}
+            copy = graph.node(node["class_type"], f"{index}_{value[0]}", **inputs)
+            copy.set_override_display_id(value[0])
+            return copy.out(value[1])
+
+        carried = nodes[own]["inputs"]["latent"]
+        for index in range(passes):
+            carried = copied(nodes[end]["inputs"]["latent"], index, carried)
+        prompt.ephemeral_prompt[end] = {"class_type": "LoopEnd", "inputs": {}}
+        done = graph.node("LoopResult", latent=carried).out(0)
+        return {"result": (latent, done), "expand": graph.finalize()}
+
+
+class LoopResult(Node):
+    RETURN_TYPES = ("INT",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT",)}}
+
+    def run(self, latent):
+        results["last"] = latent
+        return (0,)
+
+
+class LoopEnd(Node):
+    @classmethod
+    def INPUT_TYPES(cls):
+        # The original body must never run, and the end must wait for the copies.
+        inputs = {"latent": ("LATENT", {"lazy": True}), "done": ("INT", {"forceInput": True})}
+        return {"optional": inputs}
+
+    def run(self):
+        return (results["last"],)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (LoopStart, LoopResult, LoopEnd)}
