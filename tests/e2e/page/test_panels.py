@@ -13,6 +13,7 @@ from support.graphs import WORKFLOWS, ui_node, with_old_node
 from support.page import runs_of
 
 REPORT, TIMING, TEACACHE = "SlipstreamTimingReport", "SlipstreamStepTiming", "SlipstreamTeaCache"
+WITHOUT_A_DEMO_MODEL = ("h3_sequence_parallel", "ltx2_sequence_parallel")
 
 
 def assert_bars_agree(chart, run):
@@ -51,6 +52,7 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
         comfy.page.get_by_role("option").filter(has_text=node["display_name"]).first.click()
         expect(search).to_have_count(0)
         comfy.page.mouse.move(690, 390)
+        comfy.wait_until_drawn()  # Until then, its panel may be under the pointer.
         comfy.page.mouse.click(700, 400)  # puts down the node that follows the pointer
         assert [added["type"] for added in comfy.saved()["nodes"]] == [kind]
         page = server.client.request("GET", f"/extensions/slipstream/docs/{kind}.md")
@@ -279,7 +281,7 @@ def test_measure_fidelity_wipes_between_the_two_pictures(comfy, demo):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", FILES.values())
+@pytest.mark.parametrize("name", [n for n in FILES.values() if n not in WITHOUT_A_DEMO_MODEL])
 def test_each_template_shows_its_results_at_the_zoom_that_it_opens_with(comfy, demo, name):
     workflow = demo(name, 14)
     comfy.page.evaluate(

@@ -131,7 +131,7 @@ def test_the_passes_of_a_loop_show_on_the_nodes_that_were_copied(comfy, example)
     prompt = in_a_loop(example("flux_auto_cache", "KSampler.steps=10", "KSampler.seed=25"), 3)
     comfy.load(None)
     comfy.page.evaluate("(prompt) => app.loadApiJson(prompt, 'loop')", prompt)
-    comfy.page.wait_for_function("app.graph.findNodesByType('LoopEnd').length")
+    comfy.page.wait_for_function("app.extensionManager.workflow.activeWorkflow.filename == 'loop'")
     assert len(runs_of(comfy.queue())) == 3
     title = f"KSampler #{node_id(prompt, 'KSampler')}"
     for kind, part in ((AUTO, ".slipstream-message"), (REPORT, ".slipstream-run")):
