@@ -58,8 +58,9 @@ class Library:
 def require_distributed(node: str) -> None:
     if not torch.distributed.is_available():
         raise RuntimeError(
-            f"{node} needs torch.distributed, which this build of torch lacks, as AMD's for "
-            "Windows do. No reinstall will help. Use Apply Auto Cache or Apply TeaCache."
+            f"{node} needs torch.distributed, which this build of torch lacks, as AMD's older "
+            "ones for Windows do. Update torch as ComfyUI's README says for your GPU, or use Speed "
+            "Up, Apply Auto Cache or Apply TeaCache."
         )
 
 

@@ -9,36 +9,51 @@ Both equal scikit-image's, which `slipstream compare` uses and which ComfyUI doe
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 WINDOW, C1, C2 = 7, (0.01 * 255) ** 2, (0.03 * 255) ** 2
+VALUES_AT_A_TIME = 100_000  # A strip of this size stays in the processor's cache.
 
 
 def psnr(plain: np.ndarray, fast: np.ndarray) -> float:
-    errors = [np.square(a - b.astype(float)).mean() for a, b in zip(plain, fast, strict=True)]
-    return 10 * math.log10(255**2 / np.mean(errors)) if any(errors) else math.inf
-
-
-def ssim(plain: np.ndarray, fast: np.ndarray) -> float | None:
-    """Returns the mean SSIM of the frames, or None if they are smaller than its window."""
-    if min(plain.shape[1:3]) < WINDOW:
-        return None
     pairs = zip(plain, fast, strict=True)
-    return float(np.mean([_frame_ssim(a.astype(float), b.astype(float)) for a, b in pairs]))
+    squares = sum(int(np.square(a - b.astype(np.int32)).sum(dtype=np.int64)) for a, b in pairs)
+    return 10 * math.log10(255**2 * plain.size / squares) if squares else math.inf
 
 
-def _frame_ssim(a: np.ndarray, b: np.ndarray) -> float:
-    from scipy.ndimage import uniform_filter
+def ssim(
+    plain: np.ndarray, fast: np.ndarray, after_frame: Callable[[], None] = lambda: None
+) -> float | None:
+    """Returns the mean SSIM of the frames, or None if they are smaller than its window."""
+    frames, height, width, channels = plain.shape
+    if min(height, width) < WINDOW:
+        return None
+    rows, edge, total = max(4 * WINDOW, VALUES_AT_A_TIME // (width * channels)), WINDOW - 1, 0.0
+    for a, b in zip(plain, fast, strict=True):
+        for top in range(0, height - edge, rows):
+            total += _ssim_sum(a[top : top + rows + edge], b[top : top + rows + edge])
+        after_frame()
+    return total / (frames * (height - edge) * (width - edge) * channels)
 
-    def local_mean(values: np.ndarray) -> np.ndarray:
-        inner = slice(WINDOW // 2, -(WINDOW // 2))
-        return uniform_filter(values, (WINDOW, WINDOW, 0))[inner, inner]
 
-    mean_a, mean_b, unbiased = local_mean(a), local_mean(b), WINDOW**2 / (WINDOW**2 - 1)
-    squares, product = mean_a**2 + mean_b**2, mean_a * mean_b
-    variances = unbiased * (local_mean(a * a + b * b) - squares)
-    covariance = unbiased * (local_mean(a * b) - product)
+def _ssim_sum(a: np.ndarray, b: np.ndarray) -> float:
+    """Works on sums over the n values of a window, which are whole numbers and so exact."""
+    n, wide_a, wide_b = WINDOW**2, a.astype(np.int32), b.astype(np.int32)
+    sum_a, sum_b = (_window_sums(each.astype(np.int16)).astype(np.int32) for each in (a, b))
+    product, squares = sum_a * sum_b, sum_a * sum_a + sum_b * sum_b
+    covariance = n * _window_sums(wide_a * wide_b) - product
+    variances = n * _window_sums(wide_a * wide_a + wide_b * wide_b) - squares
+    c1, c2 = C1 * n * n, C2 * n * (n - 1)
     return float(
-        np.mean((2 * product + C1) * (2 * covariance + C2) / (squares + C1) / (variances + C2))
+        (((2 * product + c1) * (2 * covariance + c2)) / ((squares + c1) * (variances + c2))).sum()
     )
+
+
+def _window_sums(values: np.ndarray) -> np.ndarray:
+    """Sums 7 rows as 2 + 2 + 2 + 1, and then 7 columns."""
+    for _ in range(2):
+        two = values[:-1] + values[1:]
+        values = (two[:-5] + two[2:-3] + two[4:-1] + values[6:]).swapaxes(0, 1)
+    return values

@@ -73,6 +73,7 @@ export function runChart(run, title, scale = chartScale(run)) {
     "slipstream-run",
     element("div", "slipstream-title", title),
     element("div", "slipstream-body", axis(scale), plot(run, scale, readout), element("dl", "slipstream-figures", ...pairs)),
+    run.doubt && logLine({ message: run.doubt, warning: true }),
     readout,
   );
 }

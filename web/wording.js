@@ -69,7 +69,7 @@ export function figures(run) {
     rows.push([run.parallel ? `${label}, a worker` : label, `${(bytes / 1e9).toFixed(2)} GB`]);
   }
   if (run.parallel) rows.push(["Communication", percent(run.parallel.communication_share)]);
-  const measured = run.measured_speedup ?? run.fidelity?.speedup;
+  const measured = run.measured_speedup ?? (run.fidelity?.baseline_reused ? null : run.fidelity?.speedup);
   const speedup = measured ?? run.estimated_speedup;
   if (speedup != null) {
     rows.push([`Speed-up, ${measured == null ? "estimated" : "measured"}`, `${speedup.toFixed(2)}×`]);

@@ -7,7 +7,7 @@ from operator import add
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from .statistics import PathStatistics
 
@@ -17,6 +17,7 @@ LARGEST_COUNT_RATIO = 1.35  # It compares the numbers of evaluations.
 LARGEST_TIME_SHIFT, LARGEST_END_SHIFT = 0.2, 0.03
 
 Statistic = Annotated[FiniteFloat, Field(gt=-1e30, lt=1e30)]  # Its square is finite too.
+Count = Annotated[int, Field(gt=0, le=2**53)]  # A larger one overflows numpy's numbers.
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Conditions:
     restarts: tuple[NonNegativeInt, ...]
     cfg: Statistic | None
     guidance: Statistic | None  # This is FLUX's own input.
-    bands: PositiveInt
-    parts: PositiveInt
-    steps: PositiveInt | None = field(default=None, compare=False)  # Older files do not tell.
+    bands: Count
+    parts: Count
+    steps: Count | None = field(default=None, compare=False)  # Older files do not tell.
 
     def misfit(self, run: "Conditions") -> tuple[int, str] | None:
         """Returns how many checks `run` passes before one fails, and that one in words."""
@@ -107,8 +108,8 @@ def is_alike(one: float | None, other: float | None, ratio: float = LARGEST_GUID
 class Trial:
     """A fast run while learning."""
 
-    evaluations: PositiveInt
-    pictures: PositiveInt
+    evaluations: Count
+    pictures: Count
     psnr: Statistic | None  # It is the latent's, and None if these pictures had been learned from.
     default_psnr: Statistic | None = None  # The default policy kept this, with the same budget.
     decibels: tuple[Statistic, ...] = ()  # Each picture had this PSNR on Measure Fidelity's scale.

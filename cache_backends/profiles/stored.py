@@ -3,9 +3,9 @@
 from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
-from .profile import Conditions, Entry, Statistic, Trial
+from .profile import Conditions, Count, Entry, Statistic, Trial
 from .statistics import PathStatistics, square_root
 
 
@@ -13,11 +13,11 @@ class StoredEntry(BaseModel):
     model_config = ConfigDict(strict=True)
 
     conditions: Conditions
-    pictures: PositiveInt
+    pictures: Count
     changes: tuple[NonNegativeInt, ...]
     runs: tuple[str, ...]
     trials: tuple[Trial, ...]
-    values: list[PositiveInt]
+    values: list[Count]
     # Rounding a square root leaves a valid matrix of inner products. Rounding that would not.
     roots: list[list[Statistic]]
     deviations: list[Statistic]
@@ -34,6 +34,8 @@ class StoredEntry(BaseModel):
             raise ValueError("its deviations hold a negative square")
         if any(abs(root[0]) < 1e-9 for root in self.roots[:1]):
             raise ValueError("its roots say that the start latent was zero")
+        if not any(any(root[1:]) for root in self.roots):
+            raise ValueError("its roots say that every answer of the model was zero")
         return self
 
     @classmethod

@@ -3,10 +3,10 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 from ..auto.own_sigmas import is_falling
-from ..profiles.profile import Conditions, Entry, Statistic, is_alike
+from ..profiles.profile import Conditions, Count, Entry, Statistic, is_alike
 from ..profiles.stored import StoredEntry
 
 QUEUES = 3  # A model's first job is learned from this many queues, and any later job from one.
@@ -26,7 +26,7 @@ class Score(Record):
     """One trial: a fast run of a picture, against its plain run."""
 
     kind: Kind
-    evaluations: PositiveInt
+    evaluations: Count
     decibels: Annotated[tuple[Decibels, ...], Field(min_length=1, max_length=64)]  # One a picture.
     difficulty: Decibels | None = None  # A profile's forecasts missed by this over the expected.
     is_held_out: bool = True  # The plan had not learned from these pictures.
@@ -40,7 +40,7 @@ class Lesson(Record):
     scores: Annotated[tuple[Score, ...], Field(max_length=64)] = ()
     profile: StoredEntry | None = None
     # For some budgets, this has the fidelity of the latent in the planner's simulation.
-    simulated: tuple[tuple[PositiveInt, Statistic], ...] = ()
+    simulated: tuple[tuple[Count, Statistic], ...] = ()
 
     @model_validator(mode="after")
     def _parts_agree(self) -> "Lesson":

@@ -29,10 +29,16 @@ def add_gate_flags(parser: argparse.ArgumentParser) -> None:
     add("--min-speedup", type=number, metavar="X", help="fail unless denoising is X times as fast")
     add("--min-psnr", type=number, metavar="DB", help="fail if any output is under this")
     add("--require-skips", action="store_true", help="fail unless every cache skipped, and one ran")
+    add_warning_flag(parser)
+
+
+def add_warning_flag(parser: argparse.ArgumentParser) -> None:
+    about = "fail if a Slipstream node warns, as of a missing profile"
+    parser.add_argument("--fail-on-warning", action="store_true", help=about)
 
 
 def gates_of(flags: argparse.Namespace) -> Gates:
-    return Gates(flags.min_speedup, flags.min_psnr, flags.require_skips)
+    return Gates(flags.min_speedup, flags.min_psnr, flags.require_skips, flags.fail_on_warning)
 
 
 def execute(flags: argparse.Namespace) -> int:

@@ -2,11 +2,12 @@
 
 import argparse
 import json
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...runtime.reporting.formats import lossy_reports
+from ...runtime.reporting.formats import lossy_reports, warnings_of
 from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..api.stages import STAGES
@@ -15,8 +16,9 @@ from ..batch.settling import LEARNING, settled
 from ..batch.workflows import RUNS, planned, run_all
 from ..console import say
 from ..graphs.edits import without_lossy
-from ..runner import check_unused, check_writable, run_prompt, unused_folder, warm_up
+from ..runner import RESULT_FILE, check_unused, check_writable, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
+from .compare import add_warning_flag
 from .connection import (
     add_cluster_flag,
     add_workflow_flags,
@@ -42,6 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="run once unmeasured first, so that imports and first reads do not count",
     )
+    add_warning_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -73,18 +76,23 @@ def _run_many(flags: argparse.Namespace) -> int:
         runs = planned(prompts, flags.seeds, flags.timeout, flags.warmup, folder)
         say(f"{len(runs)} runs. To resume them, give --output {folder}")
         errors = run_all(servers, runs)
+    finished = (run.folder for run, error in zip(runs, errors, strict=True) if not error)
+    stored = (json.loads((each / RESULT_FILE).read_bytes()) for each in finished)
+    warnings = Counter(warning for each in stored for warning in warnings_of(each))
+    is_ok = not any(errors) and not (flags.fail_on_warning and warnings)
     if flags.json:
         results = [
             {"workflow": str(run.workflow), "seed_offset": run.seed_offset}
             | {"folder": str(run.folder.resolve()), "error": error}
             for run, error in zip(runs, errors, strict=True)
         ]
-        print(
-            json.dumps({"ok": not any(errors), "folder": str(folder.resolve()), "results": results})
-        )
+        outcome = {"ok": is_ok, "folder": str(folder.resolve()), "warnings": list(warnings)}
+        print(json.dumps(outcome | {"results": results}))
     else:
+        for warning, times in warnings.items():
+            print(f"Warning in {times} of {len(runs)} runs: {warning}")
         print(f"{errors.count(None)} of {len(runs)} runs finished. They are in {folder / RUNS}")
-    return int(any(errors))
+    return int(not is_ok)
 
 
 def _run_one(flags: argparse.Namespace) -> int:
@@ -96,16 +104,23 @@ def _run_one(flags: argparse.Namespace) -> int:
         if flags.warmup:
             warm_up(client, prompt, flags.timeout)
         result = run_prompt(client, prompt, folder, flags.timeout, partial(show_progress, prompt))
+    warnings = warnings_of(result)
+    is_ok = not (flags.fail_on_warning and warnings)
     if flags.json:
-        print(json.dumps({"ok": True, "folder": str(folder.resolve()), **result}))
-        return 0
+        outcome = {"ok": is_ok, "folder": str(folder.resolve()), "warnings": warnings}
+        print(json.dumps(outcome | result))
+        return int(not is_ok)
     for run in result["runs"]:
         steps = f"{len(run['steps'])} {run['unit']}s in {run['total_ms'] / 1000:.2f} s"
         cache = " ".join(report["message"] for report in lossy_reports(run)) or "No cache."
         print(f"Sampler {run['sampler_node']}: {steps} on {run['device']['name']}. {cache}")
         for report in filter(None, map(run.get, ("parallel", "learning", "fidelity"))):
             print(report["message"])
+    for tally in filter(lambda tally: tally["warning"], result["encode_caches"]):
+        print(tally["message"])
     stages = (f"{STAGES[stage]} {ms / 1000:.2f} s" for stage, ms in result["stages_ms"].items())
     print(", ".join(stages))
     print(f"Finished in {result['total_ms'] / 1000:.2f} s. The results are in {folder}")
-    return 0
+    if not is_ok:
+        say("Failing, because of the warnings above and --fail-on-warning.")
+    return int(not is_ok)

@@ -8,6 +8,7 @@ from pathlib import Path
 import av
 
 from ...runtime.reporting.formats import lossy_reports
+from ...runtime.reporting.ratios import doubt_about, sampling_ms, with_sampling_alone, work_ratio
 from ..api.stages import STAGES
 from ..media.fidelity import (
     AUDIO_SUFFIXES,
@@ -48,11 +49,12 @@ class Gates:
     min_speedup: float | None = None
     min_psnr: float | None = None
     require_skips: bool = False
+    fail_on_warning: bool = False
 
 
 class Comparison:
     def __init__(self, base: Result, new: Result) -> None:
-        self.base, self.new = base, new
+        self.base, self.new = _without_warm_up(base, new), _without_warm_up(new, base)
         self.pairs = [
             pair
             for node in {**base.media, **new.media}
@@ -85,6 +87,9 @@ class Comparison:
             if result.note:
                 yield f"{result.name} holds no times. {result.note}"
         yield from (each["message"] for run in self.new.runs for each in lossy_reports(run))
+        speedup = self.speedup("denoising") or self.speedup("steps")
+        if speedup and self.new.runs and self._differ_only_in_skipping():
+            yield from filter(None, [doubt_about(speedup, work_ratio(self.new.runs))])
         for base, new in zip(self.base.runs, self.new.runs, strict=False):
             before, after = (
                 {**run["settings"], "device": run["device"]["name"]} for run in (base, new)
@@ -92,6 +97,13 @@ class Comparison:
             for key in sorted(before.keys() & after.keys()):
                 if before[key] != after[key]:
                     yield f"The runs differ in {key}: {before[key]} and {after[key]}."
+
+    def _differ_only_in_skipping(self) -> bool:
+        base, new = (
+            [(run["settings"], run["device"], bool(run.get("parallel"))) for run in result.runs]
+            for result in (self.base, self.new)
+        )
+        return base == new and any(map(lossy_reports, self.new.runs))
 
     def failures(self, gates: Gates) -> Iterator[str]:
         """Yields a message for each gate that fails. A gate with nothing to measure fails too."""
@@ -109,6 +121,8 @@ class Comparison:
                     yield f"--min-psnr: {pair.label}: {pair.problem}."
                 elif not pair.psnr >= gates.min_psnr:
                     yield f"{pair.label} has {pair.psnr:.2f} dB, not {gates.min_psnr:g} or more."
+        if gates.fail_on_warning:
+            yield from (f"--fail-on-warning: {warning}" for warning in self.new.warnings)
         if gates.require_skips:
             cached = [run for run in self.new.runs if lossy_reports(run)]
             if not cached:
@@ -117,6 +131,15 @@ class Comparison:
                 if not run["calls_reused"]:
                     message = lossy_reports(run)[0]["message"]
                     yield f"At {self.new.label(run['sampler_node'])}, {message}"
+
+
+def _without_warm_up(result: Result, other: Result) -> Result:
+    """A wait leaves denoising only if both sides recorded it, or the ratio would favour one."""
+    runs, is_even = [*result.runs, *other.runs], len(result.runs) == len(other.runs)
+    waits = [name for name in ("loading_ms", "warmup_ms") if all(name in run for run in runs)]
+    times = with_sampling_alone(result.times_ms, result.runs, [*waits * is_even, "extra_ms"])
+    steps = {"steps": sum(map(sampling_ms, result.runs))} if result.runs else {}
+    return replace(result, times_ms=times | steps)
 
 
 def _pairs(node: str, label: str, base: Path | None, new: Path | None) -> Iterator[Pair]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...runtime.reporting.formats import RUN, TIMING, read_stored
+from ...runtime.reporting.formats import RUN, TIMING, read_stored, warnings_of
 from ..api.messages import node_label
 from ..errors import HarnessError
 from ..media.fidelity import AUDIO_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
@@ -14,12 +14,13 @@ from ..runner import RESULT_FILE
 @dataclass(frozen=True)
 class Result:
     name: str
-    times_ms: dict[str, float]  # "total", the stages, and "steps": whichever were recorded
+    times_ms: dict[str, float]  # "total" and the stages, where they were recorded
     runs: list[dict[str, Any]]
     prompt: dict[str, Any]
     media: dict[str, list[Path]]  # pictures, videos and sound, by node
     folder: Path
     note: str | None  # why a timing report has no runs
+    warnings: list[str]
 
     def label(self, node: str) -> str:
         return node_label(node, self.prompt) if node in self.prompt else f"node {node}"
@@ -39,15 +40,16 @@ def read_result(given: Path) -> Result:
 
 def _result(name: str, stored: dict[str, Any], folder: Path) -> Result:
     note = None if stored.get("note") is None else str(stored["note"])
+    warnings = warnings_of(stored)
     if stored["format"] == TIMING:
         stored = {"runs": stored["runs"]}
     times = {"total": stored["total_ms"]} if "total_ms" in stored else {}
     times |= stored.get("stages_ms", {})
-    if stored["runs"]:
-        times["steps"] = sum(run["total_ms"] for run in stored["runs"])
     media: dict[str, list[Path]] = {}
     for output in stored.get("outputs", []):
         path = folder / Path(output["file"]).name  # a result never points outside its folder
         if path.suffix.lower() in PICTURE_SUFFIXES + VIDEO_SUFFIXES + AUDIO_SUFFIXES:
             media.setdefault(output["node"], []).append(path)
-    return Result(name, times, stored["runs"], stored.get("prompt", {}), media, folder, note)
+    return Result(
+        name, times, stored["runs"], stored.get("prompt", {}), media, folder, note, warnings
+    )

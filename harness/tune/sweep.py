@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.reporting.formats import lossy_reports
+from ...runtime.reporting.ratios import sampling_ms
 from ..api.client import Prompt
 from ..batch.servers import Servers, Task
 from ..compare.comparison import Comparison, Pair
@@ -63,7 +64,7 @@ class Sweep:
     @property
     def timing_noise(self) -> float:
         """The share by which equal runs' times differ."""
-        times = [_total([result], _time) for result in self.baselines]
+        times = [_total([result], sampling_ms) for result in self.baselines]
         return max(LEAST_TIMING_NOISE, 1 - min(times) / max(times))
 
     def learn_profile(self) -> Path | None:
@@ -134,7 +135,7 @@ class Sweep:
                 pairs += _pairs(variant, *both)
             self._by_outcome[outcome] = Score(
                 variant,
-                _total(self.baselines, _time) / _total(results, _time),
+                _total(self.baselines, sampling_ms) / _total(results, sampling_ms),
                 _total(self.baselines, work) / _total(results, work),
                 *_worst_output(pairs),
                 first_picture(first),
@@ -164,10 +165,6 @@ def _worst_output(pairs: list[Pair]) -> tuple[float, float]:
 
 def _pattern(run: dict[str, Any]) -> tuple[tuple[bool, int | None], ...]:
     return tuple((c["reused"], c["blocks_run"]) for step in run["steps"] for c in step["calls"])
-
-
-def _time(run: dict[str, Any]) -> float:
-    return float(run["total_ms"])
 
 
 def _total(results: list[Result], measure: Callable[[dict[str, Any]], float]) -> float:

@@ -38,7 +38,7 @@ class OldNode:
             for name, value in old.items()
             if (value not in new if isinstance(value, list) else name not in carried)
         ]
-        return ". ".join(filter(None, (self.note, lost and f"Not kept: {', '.join(lost)}")))
+        return ". ".join(filter(None, (self.note, f"Not kept: {', '.join(lost)}" * bool(lost))))
 
 
 def _teacache(**settings: Any) -> Inputs:

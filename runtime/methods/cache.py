@@ -93,6 +93,7 @@ class CacheRun(MethodRun, ABC):
                 Note(f"It replaced the {replaced} that an earlier node put on this model.")
             )
         words = method_report(f"{self.title()}:", *notes, *self.result_notes(timeline))
+        is_idle = not any(call.decision.reuse for call in calls)
         return {
             "name": config.name,
             "settings": asdict(config),
@@ -100,7 +101,8 @@ class CacheRun(MethodRun, ABC):
             "signal": None,
             "memory": asdict(self.memory) if self.memory else None,
             "message": words["message"],
-            "warning": words["warning"] or not any(call.decision.reuse for call in calls),
+            "warning": words["warning"] or is_idle,
+            "warnings": list(dict.fromkeys([notes[0].text] * is_idle + words["warnings"])),
         }
 
     def _outcome(self, calls: list[CallRecord], latent: torch.Tensor) -> list[Note]:

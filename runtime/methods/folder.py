@@ -1,14 +1,15 @@
 """ComfyUI's models/slipstream folder, which holds calibrations, profiles and lessons."""
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import folder_paths
 
 FOLDER = "slipstream"
-LOCK_SECONDS = 60
+LOCK_SECONDS, TRIES = 60, 10
 
 
 def folders() -> list[Path]:
@@ -28,13 +29,27 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Writes the whole file or nothing. The folder must be `locked`."""
+    """Writes the whole file or nothing, wherever links lead. The folder must be `locked`."""
+    path = path.resolve()
     partial = path.with_name(".profile.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        has_other_names = path.exists() and path.stat().st_nlink > 1
+        if has_other_names or not _is_moved(partial, path):
+            with path.open("r+b") as kept:  # The copy beside it has shown that there is room.
+                kept.truncate(kept.write(partial.read_bytes()))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _is_moved(source: Path, target: Path) -> bool:
+    """Windows replaces no file that another program has open, though it may let us write to it."""
+    for _ in range(TRIES):
+        with suppress(PermissionError):
+            source.replace(target)
+            return True
+        time.sleep(0.1)  # A virus scanner soon lets go.
+    return False

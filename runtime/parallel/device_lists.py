@@ -1,5 +1,6 @@
 """The devices that a loader's `devices` names."""
 
+import os
 import re
 
 import comfy.model_management
@@ -27,6 +28,16 @@ def gpu_count() -> int:
     return len(with_its_siblings(device)) if device.type == "cuda" else 0
 
 
+def _hidden(gpus: int) -> str:
+    """On Windows, newer ComfyUI sets this variable to the first GPU unless it is told otherwise."""
+    if not gpus or "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return ""
+    return (
+        " If this machine has more GPUs, they are hidden: start ComfyUI with --cuda-device all, "
+        "or list them in CUDA_VISIBLE_DEVICES."
+    )
+
+
 def is_on_ray(devices: tuple[str, ...]) -> bool:
     return devices[0] in (RAY_GPU, RAY_CPU)
 
@@ -35,7 +46,10 @@ def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, .
     """Returns the devices, or none and why. "auto" takes several GPUs only if `worthwhile`."""
     if text.strip().lower() == "auto":
         if gpus < 2 or not worthwhile:
-            return (), "there is only one device." if gpus < 2 else AUTO_WITHOUT_NCCL
+            return (
+                (),
+                f"there is only one device.{_hidden(gpus)}" if gpus < 2 else AUTO_WITHOUT_NCCL,
+            )
         return tuple(f"cuda:{i}" for i in range(gpus)), ""
     if text.strip().lower().startswith("ray"):
         wanted = wanted_devices(text)
@@ -49,7 +63,8 @@ def choose_devices(text: str, gpus: int, worthwhile: bool) -> tuple[tuple[str, .
                 "'cuda:0,cuda:1' or 'cpu,cpu', or 'ray' for a cluster."
             )
         if match[1] and int(match[1]) >= gpus:
-            raise ValueError(f"devices holds {name!r}, but ComfyUI sees {gpus} CUDA devices.")
+            seen = f"ComfyUI sees {gpus} CUDA devices.{_hidden(gpus)}"
+            raise ValueError(f"devices holds {name!r}, but {seen}")
     if len(names) < 2:
         raise ValueError(f"devices names only {names[0]!r}. List two or more, or write 'auto'.")
     if len({torch.device(name).type for name in names}) > 1:

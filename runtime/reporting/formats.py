@@ -13,12 +13,12 @@ from pydantic import (
     Field,
     FiniteFloat,
     NonNegativeInt,
-    PositiveInt,
     ValidationError,
     model_validator,
 )
 
 from ...cache_backends.coefficients import Signal
+from ...cache_backends.profiles.profile import Count
 from ...cache_backends.profiles.stored import StoredEntry
 from ...cache_backends.speed_up.lesson import Decibels, Kind, Lesson
 
@@ -27,6 +27,10 @@ PROFILE, LESSONS, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstrea
 NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 1, LESSONS: 1, PLAN: 1}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
+
+
+class FromNewerVersion(ValueError):
+    """The file is sound, so no message may advise deleting it."""
 
 
 class Strict(BaseModel):
@@ -122,7 +126,7 @@ class PlanStage(Strict):
     fidelity: Annotated[float, Field(gt=0, le=100)]
     target: Decibels
     kind: Kind
-    evaluations: PositiveInt
+    evaluations: Count
     run: str | None  # While a job is being learned, a stage holds for this one picture only.
     lesson: Lesson
 
@@ -158,7 +162,7 @@ def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
         if header.format not in formats:
             raise ValueError(f"it is a {header.format}")
         if header.version > NEWEST[header.format]:
-            raise ValueError("it is from a newer Slipstream; update this one")
+            raise FromNewerVersion("it is from a newer Slipstream; update this one")
         FORMS[header.format].model_validate_json(json.dumps(stored))
     except ValidationError as error:
         first = error.errors()[0]
@@ -176,3 +180,16 @@ def read_typed(content: bytes, name: str, form: type[Form]) -> Form:
 def lossy_reports(run: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns the reports of a run's lossy methods. In older files only a cache is one."""
     return [run[slot] for slot in run.get("lossy", ["cache"]) if run.get(slot)]
+
+
+def warnings_of(result: Mapping[str, Any]) -> list[str]:
+    """Returns each distinct warning of a run's result or a timing report, with its node's name."""
+    reports = [each for run in result["runs"] for each in run.values() if isinstance(each, dict)]
+    found: list[str] = []
+    for report in (*reports, *result.get("encode_caches", ())):
+        if "warnings" in report:
+            name = report.get("name") if "settings" in report else None
+            found += (f"{name}: {text}" if name else text for text in report["warnings"])
+        elif report.get("warning"):  # Older files have only the whole line.
+            found.append(report["message"])
+    return list(dict.fromkeys(found))

@@ -16,6 +16,7 @@ from comfy_execution.progress import (
 from . import journal
 from .events import prompt_server
 from .graph import Graph
+from .ratios import sampling_ms, with_sampling_alone
 from .stages import STAGES, stage_of
 
 NAME = "slipstream"
@@ -62,16 +63,10 @@ class QueueClock(ProgressHandler):
         self._stage, self._since = stage, now
 
     def _summary(self, prompt_id: str) -> dict[str, object]:
-        times, total, saved = dict(self._times), sum(self._times.values()), 0.0
-        runs = journal.runs_of(prompt_id)
-        for run in runs:
-            # A sampler's node also loads the weights, and plans, measures or learns.
-            warmup = run["warmup_ms"] or 0
-            for stage, ms in (("loading", run["loading_ms"] + warmup), ("other", run["extra_ms"])):
-                moved = min(ms, times["denoising"])
-                times[stage], times["denoising"] = times[stage] + moved, times["denoising"] - moved
-            saved += (run["total_ms"] - warmup) * ((run["estimated_speedup"] or 1) - 1)
-            saved -= run["extra_ms"]
+        runs, total = journal.runs_of(prompt_id), sum(self._times.values())
+        times = with_sampling_alone(self._times, runs, ("loading_ms", "warmup_ms", "extra_ms"))
+        saved = sum(sampling_ms(r) * ((r["estimated_speedup"] or 1) - 1) for r in runs)
+        saved -= sum(run["extra_ms"] for run in runs)
         return {
             "stages_ms": times,
             "extra_ms": sum(run["extra_ms"] for run in runs),

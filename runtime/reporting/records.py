@@ -26,11 +26,13 @@ class MethodReport(TypedDict):
 
     message: str
     warning: bool
+    warnings: list[str]
 
 
 def method_report(title: str, *notes: Note) -> MethodReport:
     message = " ".join([title, *map(str, notes)])
-    return {"message": message, "warning": any(note.is_warning for note in notes)}
+    warnings = [note.text for note in notes if note.is_warning]
+    return {"message": message, "warning": bool(warnings), "warnings": warnings}
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,7 @@ class RunReport(TypedDict):
 
 class ComparedRunReport(RunReport):
     measured_speedup: float | None
+    doubt: str | None
 
 
 class EncodeTally(MethodReport):

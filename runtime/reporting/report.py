@@ -14,6 +14,7 @@ from comfy_execution.graph import DynamicPrompt
 from . import journal
 from .formats import NEWEST, TIMING
 from .graph import Graph
+from .ratios import doubt_about, sampling_ms, work_ratio
 from .records import ComparedRunReport, RunReport, TimingReport
 
 NOTHING_MEASURED = (
@@ -50,11 +51,12 @@ def _with_measured_speedup(run: RunReport, runs: list[RunReport]) -> ComparedRun
     """
     baselines = (other for other in runs if _job(other) == _job(run) and not other["calls_reused"])
     baseline = next((other for other in baselines if not other["lossy"]), None)
-    speedup = cast(dict[str, dict[str, float]], run).get("fidelity", {}).get("speedup")
+    fidelity = cast(dict[str, dict[str, float]], run).get("fidelity", {})
+    speedup = None if fidelity.get("baseline_reused") else fidelity.get("speedup")
     if run["lossy"] and baseline is not None:
-        plain, cached = (r["total_ms"] - (r["warmup_ms"] or 0) for r in (baseline, run))
-        speedup = round(plain / cached, 3)
-    return {**run, "measured_speedup": speedup}
+        speedup = round(sampling_ms(baseline) / sampling_ms(run), 3)
+    doubt = doubt_about(speedup, work_ratio([run])) if speedup else None
+    return {**run, "measured_speedup": speedup, "doubt": doubt}
 
 
 def _job(run: RunReport) -> tuple[object, ...]:

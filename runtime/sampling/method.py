@@ -61,7 +61,7 @@ class MethodRun:
         """Returns what the sampler's callback should show, and hand on as `denoised_output`."""
         return denoised
 
-    def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
+    def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
         """Runs while the model is still loaded. Its time does not count as the run's."""
 
     def release(self) -> None:

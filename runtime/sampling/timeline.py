@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 
-from ...cache_backends.decision import Decision
+from ...cache_backends.decision import Decision, Reason
 from ..devices import Clock
 from ..reporting.records import CallRecord, LiveStepReport, StepReport, communication_share
 from .schedule import Schedule
@@ -58,6 +58,33 @@ class Timeline:
 
     def real_evaluations(self) -> int:
         return sum(any(not c.decision.reuse for c in each.calls) for each in self.evaluations)
+
+    def work_ratio(self) -> float:
+        """Returns how many times less it computed than a plain run does."""
+        done = [
+            (call.blocks_run or 0) / call.blocks_total
+            if call.blocks_total
+            else not call.decision.reuse
+            for call in self.calls()
+        ]
+        return len(done) / max(sum(done), 1e-9) if done else 1.0
+
+    def is_plain(self) -> bool:
+        """Says whether every evaluation was computed, at its own sigma and in its turn."""
+        return all(
+            each.calls
+            and each.own_sigma is None
+            and not any(
+                c.decision.reuse or c.decision.reason is Reason.COMPUTED_LATE for c in each.calls
+            )
+            for each in self.evaluations
+        )
+
+    def communication_share(self) -> float:
+        """Leaves out the first evaluation, in which the workers warm up, unless it is alone."""
+        first, count = int(self._computed_ms() is not None), len(self.evaluations)
+        calls = [call for each in self.evaluations[first:] for call in each.calls]
+        return communication_share(calls, self._milliseconds(first, count)) or 0.0
 
     def total_ms(self) -> float:
         return self.clock.milliseconds(self._start, self._end)

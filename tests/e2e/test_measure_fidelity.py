@@ -3,12 +3,14 @@
 import copy
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from slipstream.harness.compare.comparison import Comparison
 from slipstream.harness.compare.results import read_result
 from slipstream.harness.graphs.edits import overridden, without_lossy
 from slipstream.harness.runner import run_prompt
-from support.graphs import node_id, report_of
+from support.graphs import in_a_loop, node_id, report_of
 
 MEASURE, AUTO = "SlipstreamMeasureFidelity", "SlipstreamAutoCache"
 SMALL = ("KSampler.steps=16", "EmptySD3LatentImage.batch_size=3")
@@ -59,7 +61,10 @@ def test_only_a_caches_settings_keep_the_baseline(server, example):
     def is_reused(*changes):
         changed = overridden(prompt, changes, server.client.object_info)
         (run,) = report_of(server.client.execute(changed, 120))["runs"]
-        assert run["measured_speedup"] == run["fidelity"]["speedup"]
+        if run["fidelity"]["baseline_reused"]:  # An old clock time is no measurement.
+            assert run["measured_speedup"] is None and "an estimated" in run["fidelity"]["message"]
+        kind = "estimated" if run["fidelity"]["baseline_reused"] else "measured"
+        assert run[f"{kind}_speedup"] == pytest.approx(run["fidelity"]["speedup"], abs=2e-3)
         return run["fidelity"]["baseline_reused"]
 
     assert not is_reused()
@@ -104,3 +109,39 @@ def test_each_prompt_of_a_list_has_its_own_baseline(server, example):
         assert [(each["baseline_reused"], each["psnr"] > 25) for each in found] == [
             (reused, True)
         ] * 2
+
+
+def fidelities(server, prompt):
+    return [run["fidelity"] for run in report_of(server.client.execute(prompt, 120))["runs"]]
+
+
+def test_a_lora_that_was_overwritten_and_loaded_again_gets_a_new_plain_run(server, example):
+    prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=505")
+    file = server.folder / "models" / "loras" / "mine.safetensors"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    cache = prompt[node_id(prompt, AUTO)]["inputs"]
+    inputs = {"model": cache["model"], "lora_name": file.name, "strength_model": 1.0}
+    prompt["lora"] = {"class_type": "LoraLoaderModelOnly", "inputs": inputs}
+    cache["model"] = ["lora", 0]
+    for seed in (1, 2):
+        change = torch.randn(64, 128, generator=torch.Generator().manual_seed(seed)) * 0.03
+        save_file({"diffusion_model.final_layer.linear.diff": change}, file)
+        (found,) = fidelities(server, prompt)
+        assert not found["baseline_reused"] and found["psnr"] > 30
+        # With another workflow, ComfyUI drops what this one has loaded.
+        server.client.execute(example("flux_teacache", "KSampler.steps=1"), 120)
+
+
+def test_a_prompt_that_comes_out_of_a_loop_has_its_own_plain_run(server, example):
+    prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=506")
+    prompt = in_a_loop(prompt, 2, "FluxGuidance", "conditioning")
+    prompt[node_id(prompt, "KSampler")]["inputs"]["negative"] = ["91", 0]
+    for text in ("red ball grass", "blue box sand"):
+        prompt[node_id(prompt, "CLIPTextEncode")]["inputs"]["text"] = text
+        (found,) = fidelities(server, prompt)
+        assert not found["baseline_reused"] and found["psnr"] > 25
+
+
+def test_a_report_after_a_loop_has_every_pass(server, example):
+    prompt = in_a_loop(example("flux_measure_fidelity", *SMALL, "KSampler.seed=507"), 2)
+    assert [each["psnr"] > 25 for each in fidelities(server, prompt)] == [True, True]

@@ -1,12 +1,16 @@
+import time
 from types import SimpleNamespace
 
+import comfy.cli_args
 import comfy.hooks
 import comfy.model_management
 import numpy as np
 import pytest
 import torch
 from comfy.model_management import InterruptProcessingException
-from comfy.patcher_extension import WrappersMP
+from comfy.model_management import interrupt_current_processing as interrupt
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy_execution.graph import DynamicPrompt
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
@@ -16,6 +20,10 @@ from slipstream.harness.benchmarks.encoders import image_vae
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.standins.loaders import Autoencoder, with_input_copy
 from slipstream.nodes.measure_fidelity import MeasureFidelity
+from slipstream.runtime.methods.fidelity import method
+from slipstream.runtime.reporting.graph import Graph
+from slipstream.runtime.sampling.method import Method, MethodRun, Role
+from slipstream.runtime.sampling.plan import with_method
 from support import patches
 from support.models import (
     auto_cache,
@@ -46,6 +54,19 @@ def temp(tmp_path, monkeypatch):
 
 def measured(model, vae=FLUX_VAE):
     return MeasureFidelity.execute(model, vae)[0]
+
+
+class LossyInName(Method):
+    """Changes nothing, so the plain run must equal the first one."""
+
+    slot, role = "lossy_in_name", Role.LOSSY
+
+    def start(self, job, memory):
+        return MethodRun()
+
+
+def sampled_twice(model):
+    return measured(with_method(model, LossyInName()))
 
 
 def psnr(plain, fast):
@@ -80,7 +101,7 @@ def test_the_baseline_has_other_nodes_wrappers_and_the_same_unseeded_noise():
     def noisy(executor, guider, sigmas, arguments, callback, noise, *rest):
         return executor(guider, sigmas, arguments, callback, noise + torch.randn_like(noise), *rest)
 
-    model = measured(cache_dit(shared_model("flux"), 1e-9))
+    model = sampled_twice(shared_model("flux"))
     model = patches.wrapped(model, noisy, WrappersMP.SAMPLER_SAMPLE)
     report = sample(model).run["fidelity"]
     assert (report["psnr"], report["ssim"]) == (None, 1.0)
@@ -113,14 +134,14 @@ def test_a_vae_that_fails_costs_no_picture():
 def test_an_interrupt_in_the_plain_run_ends_the_queue():
     calls = []
 
-    def interrupt(executor, *args, **kwargs):
+    def interrupting(executor, *args, **kwargs):
         calls.append(1)
         if len(calls) == 8:
             raise InterruptProcessingException
         return executor(*args, **kwargs)
 
     with pytest.raises(InterruptProcessingException):
-        sample(patches.wrapped(measured(teacache(shared_model("flux"))), interrupt), 6)
+        sample(patches.wrapped(measured(teacache(shared_model("flux"))), interrupting), 6)
 
 
 def test_the_plain_run_starts_at_a_hook_loras_first_keyframe():
@@ -133,7 +154,7 @@ def test_the_plain_run_starts_at_a_hook_loras_first_keyframe():
         keyframes.add(comfy.hooks.HookKeyframe(strength, start))
     hooks.set_keyframes_on_hooks(keyframes)
     model = fresh_model("flux")
-    result = sample(measured(cache_dit(model, 1e-9)), positive=random_text(1, hooks=hooks))
+    result = sample(sampled_twice(model), positive=random_text(1, hooks=hooks))
     assert not result.equals(sample(model))
     assert "the pictures are equal" in result.run["fidelity"]["message"]
 
@@ -155,7 +176,7 @@ def test_with_no_cache_it_says_so_and_samples_once():
 
 def test_the_figures_are_scikit_images():
     generator = np.random.default_rng(0)
-    plain = generator.integers(0, 256, (3, 21, 30, 3), np.uint8)
+    plain = generator.integers(0, 256, (3, 70, 1300, 3), np.uint8)
     fast = (plain + generator.normal(0, 20, plain.shape)).clip(0, 255).astype(np.uint8)
     ssims = [
         structural_similarity(*pair, channel_axis=-1) for pair in zip(plain, fast, strict=True)
@@ -185,3 +206,91 @@ def test_the_samplers_cast_buffers_are_freed_before_decoding():
 def test_while_a_profile_is_learned_it_does_not_ask_for_the_cache_that_is_there(profiles):
     result = sample(measured(learning(auto_cache(shared_model("flux")))))
     assert "Learn Auto Cache Profile turns the cache off" in result.run["fidelity"]["message"]
+
+
+@pytest.mark.parametrize("off", [lambda m: auto_cache(m, 1), lambda m: teacache(m, 0)])
+def test_a_run_that_skipped_nothing_is_its_own_plain_run(off):
+    plain, result = sample(shared_model("flux")), sample(measured(off(shared_model("flux"))))
+    assert result.blocks == plain.blocks
+    assert (result.run["fidelity"]["psnr"], result.run["fidelity"]["speedup"]) == (None, 1)
+
+
+def test_a_speed_up_that_skipping_cannot_explain_is_flagged():
+    calls = []
+
+    def busy_later(executor, *args, **kwargs):
+        calls.append(1)
+        time.sleep(0.2 * (len(calls) > 7))
+        return executor(*args, **kwargs)
+
+    model = patches.wrapped(measured(auto_cache(shared_model("flux"))), busy_later)
+    assert "Skipping explains at most 2.00x" in sample(model, 14).run["fidelity"]["message"]
+
+
+def with_state_until_cleanup(model):
+    """Like core's Model Sparse Attention, it uses what it kept of the step before."""
+    kept, model = [], model.clone()
+
+    def remembering(executor, *args, **kwargs):
+        kept.append(executor(*args, **kwargs))
+        return 0.8 * kept[-1] + 0.2 * kept[-2:][0]
+
+    model.add_callback(CallbacksMP.ON_CLEANUP, lambda _: kept.clear())
+    return patches.wrapped(model, remembering)
+
+
+def test_the_plain_run_inherits_no_state_that_other_nodes_drop_at_cleanup():
+    model = sampled_twice(with_state_until_cleanup(shared_model("flux")))
+    assert "the pictures are equal" in sample(model).run["fidelity"]["message"]
+
+
+def test_learning_s_trials_inherit_none_either(profiles):
+    since_cleanup, starts, model = [], [], learning(shared_model("flux"))
+    model.add_callback(CallbacksMP.ON_CLEANUP, lambda _: since_cleanup.clear())
+
+    def noting(executor, *args):
+        starts.append(len(since_cleanup))
+        since_cleanup.append(1)
+        return executor(*args)
+
+    sample(patches.wrapped(model, noting, WrappersMP.SAMPLER_SAMPLE), 12)
+    assert len(starts) > 1 and not any(starts)
+
+
+@pytest.mark.parametrize("users_flag", [False, True])
+def test_the_plain_run_has_comfyui_s_compiler_as_the_user_set_it(monkeypatch, users_flag):
+    flags, seen = comfy.cli_args.args, []
+    monkeypatch.setattr(flags, "disable_comfy_compiler", users_flag, raising=False)
+
+    def noting(executor, *args, **kwargs):
+        seen.append(flags.disable_comfy_compiler)
+        return executor(*args, **kwargs)
+
+    sample(patches.wrapped(measured(teacache(shared_model("flux"))), noting), 6)
+    assert seen == [True] * 6 + [users_flag] * 6
+    assert flags.disable_comfy_compiler == users_flag
+
+
+def test_a_long_video_s_ssim_takes_some_frames_and_shows_progress_and_can_be_cancelled(monkeypatch):
+    model, progress = measured(teacache(shared_model("wan")), Autoencoder("wan")), []
+    whole = sample(model, 8).run["fidelity"]
+    monkeypatch.setattr(method, "MOST_SSIM_PIXELS", 2 * 64 * 64)
+    monkeypatch.setattr(
+        "comfy.utils.PROGRESS_BAR_HOOK", lambda *args, **_: progress.append(args[:2])
+    )
+    part = sample(model, 8).run["fidelity"]
+    assert "SSIM is of 2 of the 5 frames" in part["message"] and progress[-1] == (2, 2)
+    assert (part["psnr"], part["ssim"]) == (whole["psnr"], pytest.approx(whole["ssim"], abs=0.01))
+    monkeypatch.setattr(method, "show_activity", lambda _, text: interrupt("Comparing" in text))
+    with pytest.raises(InterruptProcessingException):
+        sample(model, 8)
+
+
+def test_a_loop_of_any_length_has_signatures():
+    prompt, ids = DynamicPrompt({"0": {"class_type": "Start", "inputs": {}}}), range(1, 1500)
+    for key in ids:
+        node = {"class_type": "Pass", "inputs": {"before": [str(key - 1), 0]}}
+        prompt.add_ephemeral_node(str(key), node, str(key - 1), "0")
+    signature = Graph(prompt).signatures(["Cache"])
+    assert signature("1499") != signature("1498")
+    assert len(Graph(prompt).lineage("1499")) == 1500

@@ -11,11 +11,11 @@ from support.models import cache_dit, shared_model
 from support.workers.loading import spread
 
 
-def test_a_torch_without_distributed_is_named_and_no_reinstall_is_advised(monkeypatch):
+def test_a_torch_without_distributed_is_named_and_an_update_is_advised(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match=r"needs torch\.distributed") as error:
         CACHE_DIT.load("Apply Cache-DiT")
-    assert "pip" not in str(error.value)
+    assert "pip" not in str(error.value) and "Update torch" in str(error.value)
 
 
 def test_an_old_torch_is_named_and_no_command_replaces_it():

@@ -81,14 +81,14 @@ def with_speed_up(workflow, fidelity=25.0):
     return workflow
 
 
-def in_a_loop(prompt, passes):
-    """Puts the sampler between the two ends of support/loop_pack."""
-    sampler = node_id(prompt, "KSampler")
+def in_a_loop(prompt, passes, kind="KSampler", carried="latent_image"):
+    """Puts the node between the two ends of support/loop_pack."""
+    body = node_id(prompt, kind)
     for node in prompt.values():
-        node["inputs"] |= {k: ["91", 0] for k, v in node["inputs"].items() if v == [sampler, 0]}
-    start = {"latent": prompt[sampler]["inputs"]["latent_image"], "passes": passes}
-    prompt[sampler]["inputs"].update(latent_image=["90", 0], denoise=0.9)
+        node["inputs"] |= {k: ["91", 0] for k, v in node["inputs"].items() if v == [body, 0]}
+    start = {"item": prompt[body]["inputs"][carried], "passes": passes}
+    prompt[body]["inputs"][carried] = ["90", 0]
     return prompt | {
         "90": {"class_type": "LoopStart", "inputs": start},
-        "91": {"class_type": "LoopEnd", "inputs": {"latent": [sampler, 0], "done": ["90", 1]}},
+        "91": {"class_type": "LoopEnd", "inputs": {"item": [body, 0], "done": ["90", 1]}},
     }

@@ -9,6 +9,7 @@ from slipstream.runtime.parallel.host.arrangement import common_dtypes
 from slipstream.runtime.parallel.host.method import why_no_gain
 from slipstream.runtime.parallel.layout import Layout, choose_layout
 from slipstream.runtime.parallel.transport.local import worker_environment
+from slipstream.runtime.parallel.worker import groups
 from slipstream.runtime.reporting.records import WorkerUse
 
 
@@ -42,7 +43,7 @@ def test_devices():
         == ("cuda:0", "cuda:1")
     )
     assert choose_devices("auto", 1, True) == ((), "there is only one device.")
-    assert "Turn on cfg_parallel" in choose_devices("auto", 2, False)[1]
+    assert "Above cfg 1, turn on cfg_parallel" in choose_devices("auto", 2, False)[1]
     assert choose_devices("cuda:0,cuda:1", 2, False)[0] == ("cuda:0", "cuda:1")
     assert choose_devices("Ray", 0, True)[0] == (RAY_GPU,)
     assert choose_devices("ray: 4", 0, True)[0] == (RAY_GPU,) * 4
@@ -91,7 +92,7 @@ def test_unlike_cards_compute_in_a_dtype_that_all_have():
     ("text", "message"),
     [
         ("0,1", "'0', which is not a device"),
-        ("cuda:0,", "'', which is not a device"),
+        ("cuda:0,,cuda:1", "'', which is not a device"),
         ("cuda:0,cuda:2", "sees 2 CUDA devices"),
         ("cuda:0,cpu", "mixes"),
         ("cuda:1", "two or more"),
@@ -130,3 +131,19 @@ def test_the_node_warns_of_the_benchmarks_losing_runs(layout, communication, mea
     one_device = (100 - communication) * layout.work_of_a_lane
     use = WorkerUse(communication, str(layout), {}, 100, one_device)
     assert bool(why_no_gain([use])) == (measured_speedup < 1)
+
+
+def test_hidden_gpus_are_named_with_the_flag_that_shows_them(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # ComfyUI 0.42 does this on Windows.
+    assert "--cuda-device all" in choose_devices("auto", 1, True)[1]
+    with pytest.raises(ValueError, match=r"sees 1 CUDA devices.*--cuda-device all"):
+        choose_devices("cuda:0,cuda:1", 1, True)
+
+
+def test_a_torch_whose_gloo_is_broken_gets_a_remedy(monkeypatch):
+    def broken(hostname):
+        raise RuntimeError("makeDeviceForHostname(): unsupported gloo device")
+
+    monkeypatch.setattr(torch.distributed.ProcessGroupGloo, "create_device", broken)
+    with pytest.raises(RuntimeError, match="Update torch"):
+        groups._gloo_on("127.0.0.1", None, 0, 1, groups.COLLECTIVE_TIMEOUT)

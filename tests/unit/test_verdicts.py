@@ -118,3 +118,29 @@ def test_edits_follow_links_and_change_a_shared_value_once():
     assert [fewer[key]["inputs"]["value"] for key in ("many", "few", "seed")] == [20, 4, 5]
     assert fewer["manual"]["inputs"]["sigmas"] == "1, 0.7, 0.0"
     assert reseeded(prompt, 1)["seed"]["inputs"]["value"] == 6
+
+
+def timed(denoising, **fields):
+    def change(stored):
+        stored["stages_ms"]["denoising"] = denoising
+        stored["runs"][0] |= {"loading_ms": 0, "warmup_ms": 0, "extra_ms": 0, **fields}
+
+    return change
+
+
+@pytest.mark.parametrize("wait", ["loading_ms", "warmup_ms", "extra_ms"])
+def test_no_wait_counts_for_or_against_a_cache(tmp_path, wait):
+    def passes(base, new, least):
+        sides = stored_run(tmp_path / "a", change=base), stored_run(tmp_path / "b", change=new)
+        return run_command(["compare", *sides, "--min-speedup", least]) == 0
+
+    assert passes(timed(200), timed(500, **{wait: 400}), "1.99")
+    assert not passes(timed(600, **{wait: 400}), timed(100), "2.01")
+
+
+def test_a_speed_up_beyond_the_work_is_flagged(tmp_path, capsys):
+    half = {"blocks_run": 50, "blocks_total": 100}
+    new = stored_run(tmp_path / "new", change=timed(100, **half))
+    for plain_ms, is_flagged in ((205, False), (343, True)):
+        run_command(["compare", stored_run(tmp_path / "base", change=timed(plain_ms)), new])
+        assert ("explains at most 2.00x" in capsys.readouterr().out) == is_flagged

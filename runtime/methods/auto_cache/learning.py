@@ -21,7 +21,7 @@ from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.events import show_activity
 from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Evaluation, Method, MethodRun, Nesting, Role, SampleAgain
+from ...sampling.method import Evaluation, Method, MethodRun, Nesting, Role, SampleAgain, Sampled
 from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from . import profile_files
@@ -67,11 +67,11 @@ class LearningRun(MethodRun):
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         return (self._watched or MethodRun()).evaluate(evaluation, x, options)
 
-    def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
+    def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
         assert self._watched is not None
         show_activity(self._job.nodes.get("learning"), "Trying fast runs of this picture…")
         with keeping_the_picture(self._progress.causes):
-            self._new = self._with_trials(self._watched, latent, sample_again)
+            self._new = self._with_trials(self._watched, first.latent, sample_again)
         self._progress.extra_evaluations = self._watched.extra_evaluations
 
     def release(self) -> None:

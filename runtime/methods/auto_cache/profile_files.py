@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ....cache_backends.profiles.profile import Entry, Profile
 from ....cache_backends.profiles.stored import StoredEntry
-from ...reporting.formats import NEWEST, PROFILE, read_stored
+from ...reporting.formats import NEWEST, PROFILE, FromNewerVersion, read_stored
 from ..folder import FOLDER, folders, locked, replace_file
 
 LONGEST_NAME = 60  # A file system may count each character four times over.
@@ -70,15 +70,17 @@ def read(name: str) -> Profile | None:
     except FileNotFoundError:
         return None
     except (ValueError, OSError) as error:
+        may_be_sound = isinstance(error, FromNewerVersion | OSError)
+        remedy = "" if may_be_sound else " Use another name, or delete it and learn again."
         raise ValueError(
             f"models/{FOLDER}/{path.name} is not a profile that this Slipstream reads ({error}). "
-            "It was left as it is. Use another name, or delete it and learn again."
+            f"It was left as it is.{remedy}"
         ) from error
 
 
 def add(name: str, entry: Entry) -> Profile:
     """Adds to what the file holds now, which another server may have changed."""
-    path = path_of(name)
+    path = path_of(name).resolve()  # Two servers may each have a link to one file.
     with locked(path.parent):
         profile = (read(name) or Profile()).with_entry(entry)
         entries = [StoredEntry.of(each).model_dump() for each in profile.entries]

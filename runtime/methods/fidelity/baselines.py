@@ -2,8 +2,12 @@
 
 import hashlib
 import math
-from collections import Counter, OrderedDict
+import uuid
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -11,11 +15,14 @@ from torch.utils._pytree import tree_leaves
 from ...options import Options
 from ...reporting import journal
 from ...reporting.graph import Graph
+from ...sampling import core_caches
 from ...sampling.job import SamplingJob
+from ...sampling.plan import KEY
 
 MOST_KEPT = 8  # A graph may have this many samplers.
 TIMING = "SlipstreamStepTiming"
 CORE_CACHES = ("EasyCache", "LazyCache")
+PLAIN_VALUES = (str, bytes, int, float, Enum, uuid.UUID, torch.dtype, torch.device, type(None))
 
 
 @dataclass(frozen=True)
@@ -25,31 +32,66 @@ class Baseline:
 
 
 _kept: OrderedDict[str, Baseline] = OrderedDict()
-_runs: Counter[tuple[str | None, str]] = Counter()  # by prompt and node
+_identities: dict[int, str] = {}  # Each living object's is listed by its id.
 
 
 def key_of(job: SamplingJob) -> str | None:
-    """Returns a key that is equal for equal plain runs, or None where there is no graph."""
+    """Returns a key that is equal for equal plain runs, or None where there is no graph.
+
+    The graph tells of nodes that change an object in place. What the sampler was given tells of
+    nodes that ran again, as after a file was overwritten or in a loop's next pass.
+    """
     graph, sampler = Graph.running(), journal.executing_node()
     if graph is None or sampler is None:
         return None
     left_out = {*CORE_CACHES, *filter(None, job.passive_nodes)}
     digest = hashlib.sha256(graph.signatures(left_out, _fingerprint)(sampler).encode())
-    # A node may sample often, as for each prompt of a list or each cell of a plot.
-    digest.update(f"{_count_run(sampler)} {job.seed} {job.cfg}".encode())
-    for tensor in (job.noise, job.latent_image, job.mask, job.sigmas):
-        if tensor is not None:
-            digest.update(tensor.float().cpu().numpy().tobytes())
+    digest.update(" ".join(_words_for(_given(job), set())).encode())
     return digest.hexdigest()
 
 
-def _count_run(sampler: str) -> int:
-    """Returns the number of this run among this node's runs in this prompt."""
-    prompt = journal.executing_prompt()
-    if any(earlier != prompt for earlier, _ in _runs):
-        _runs.clear()
-    _runs[prompt, sampler] += 1
-    return _runs[prompt, sampler]
+def _given(job: SamplingJob) -> list[object]:
+    """ComfyUI makes a new `patches_uuid` whenever it loads the weights or adds a LoRA."""
+    patcher, ours = job.guider.model_patcher, (KEY, *core_caches.WRAPPER_KEYS)
+    conds = [
+        [{name: value for name, value in cond.items() if name != "uuid"} for cond in each]
+        for each in job.guider.original_conds.values()
+    ]
+    chains = (pair for wrappers in patcher.wrappers.values() for pair in wrappers.items())
+    return [
+        *(job.noise, job.latent_image, job.mask, job.sigmas),
+        *(job.seed, job.cfg, conds, vars(job.sampler), patcher.patches_uuid),
+        *(patcher.object_patches, core_caches.without(patcher.model_options)),
+        [chain for key, chain in chains if key not in ours],
+    ]
+
+
+def _words_for(value: object, outer: set[int]) -> Iterator[str]:
+    """Describes plain data by its content, and any other object by which one it is."""
+    if isinstance(value, PLAIN_VALUES) or id(value) in outer:
+        yield repr(value)
+    elif type(value) is torch.Tensor and not (value.is_meta or value.is_nested or value.is_sparse):
+        content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        yield f"{value.shape} {hashlib.sha256(content.data).hexdigest()}"
+    elif isinstance(value, dict | list | tuple | set):
+        for each in value.items() if isinstance(value, dict) else value:
+            yield from _words_for(each, outer | {id(value)})
+    elif isinstance(value, torch.nn.Module) and hasattr(value, "sigma_max"):
+        # A shift node after the cache makes an equal noise schedule whenever the cache changes.
+        yield from _words_for(list(value.buffers()), outer)
+    else:
+        yield _identity(value)
+
+
+def _identity(value: object) -> str:
+    """Python uses an id again once its object is gone, and holding it might hold a model."""
+    if id(value) not in _identities:
+        try:
+            weakref.finalize(value, _identities.pop, id(value)).atexit = False
+        except TypeError:  # Its end cannot be seen, so it never counts as the same.
+            return uuid.uuid4().hex
+        _identities[id(value)] = uuid.uuid4().hex
+    return _identities[id(value)]
 
 
 def _fingerprint(node: Options) -> object:

@@ -8,22 +8,28 @@ from typing import TypedDict
 
 import numpy as np
 import torch
-from comfy.model_management import InterruptProcessingException
+from comfy.model_management import (
+    InterruptProcessingException,
+    throw_exception_if_processing_interrupted,
+)
 from comfy.sd import VAE
+from comfy.utils import ProgressBar
 
 from ....cache_backends import similarity
 from ....cache_backends.profiles.bands import Bands
 from ....cache_backends.profiles.trials import latent_psnr
 from ...blocks.memory import MemoryPlan, free_sampling_memory
 from ...reporting.events import show_activity
+from ...reporting.ratios import doubt_about
 from ...reporting.records import MethodReport, Note, method_report
 from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Method, MethodRun, Role, SampleAgain
+from ...sampling.method import Method, MethodRun, Role, SampleAgain, Sampled
 from ...sampling.timeline import Timeline
 from . import baselines, pictures
 
 Pair = tuple[np.ndarray | None, np.ndarray | None]
 LATENTS_HELD = 5  # They are the fast result, and two copies of each of the two inputs.
+MOST_SSIM_PIXELS = 20e6  # Beyond this, SSIM takes every so many frames of a video.
 TITLE = "Measure Fidelity:"
 NO_SPEED_UP = Note(
     "there is nothing to compare, because no cache of Slipstream's or ComfyUI's is at work on this "
@@ -76,10 +82,14 @@ class FidelityRun(MethodRun):
         self.samples_again = bool(job.lossy or job.core_cache)
         self._key = baselines.key_of(job) if self.samples_again else None
         self._baseline = baselines.recall(self._key)
-        self._is_reused = self._baseline is not None
+        self._is_reused, self._is_plain = self._baseline is not None, False
         self._failure = LEARNING if job.turned_off else NO_SPEED_UP
 
-    def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
+    def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
+        # A cache changes nothing unless it skips. Of another lossy method, that is not known.
+        if self._job.lossy == ["cache"] and first.timeline.is_plain():
+            self._baseline = baselines.Baseline(first.latent.cpu(), first.timeline.sampling_ms())
+            self._is_reused, self._is_plain = False, True
         if self._baseline is not None:
             return
         show_activity(self._job.nodes.get("fidelity"), "Sampling once more, with no speed-up…")
@@ -103,10 +113,17 @@ class FidelityRun(MethodRun):
         except Exception as error:  # as with a full disk
             return method_report(TITLE, _failure("the comparison", error))
         plain_ms, fast_ms = self._baseline.milliseconds, timeline.sampling_ms()
-        times = f"{fast_ms / 1000:.2f} s against {plain_ms / 1000:.2f} s"
-        headline = Note(f"{_in_words(figures)}, at {plain_ms / fast_ms:.2f}x the speed ({times}).")
-        if self._is_reused:
-            notes.append(Note("The plain run is the one from an earlier queue."))
+        speed = "{:.2f}x the speed ({:.2f} s against {:.2f} s)"
+        if self._is_reused:  # Its time is from another moment, when the machine may have been busy.
+            estimate = timeline.estimated_speedup() or timeline.work_ratio()
+            plain_ms, speed = fast_ms * estimate, f"an estimated {speed}"
+            notes.append(Note("The plain picture is the one from an earlier queue."))
+        elif self._is_plain:
+            notes.append(Note("Nothing was skipped, so no second run was needed."))
+        elif doubt := doubt_about(plain_ms / fast_ms, timeline.work_ratio()):
+            notes.insert(0, Note(doubt))
+        speed = speed.format(plain_ms / fast_ms, fast_ms / 1000, plain_ms / 1000)
+        headline = Note(f"{_in_words(figures)}, at {speed}.")
         if len(self._job.packed_shapes) > 1 and figures["measured_on"] != "latent":
             notes.append(Note("The sound is not measured."))
         report: FidelityReport = {
@@ -139,7 +156,17 @@ class FidelityRun(MethodRun):
             return {"measured_on": "latent", "psnr": psnr, "ssim": None}, [note]
         pairs = list(zip(before, after, strict=True))
         psnrs = [similarity.psnr(*pair) for pair in pairs]
-        ssims = [similarity.ssim(*pair) for pair in pairs]
+        show_activity(self._job.nodes.get("fidelity"), "Comparing the pictures…")
+        frames = slice(None, None, math.ceil(before[0, ..., 0].size / MOST_SSIM_PIXELS))
+        bar = ProgressBar(before[:, frames, 0, 0, 0].size)
+        if (count := len(before[0, frames])) < before.shape[1]:
+            notes.append(Note(f"SSIM is of {count} of the {before.shape[1]} frames."))
+
+        def after_frame() -> None:
+            throw_exception_if_processing_interrupted()
+            bar.update(1)
+
+        ssims = [similarity.ssim(a[frames], b[frames], after_frame) for a, b in pairs]
         changed = [psnr for psnr in psnrs if psnr < math.inf]
         mean_ssim = None if None in ssims else fmean(ssim or 0 for ssim in ssims)
         mean = _rounded(fmean(changed or [math.inf]), mean_ssim)

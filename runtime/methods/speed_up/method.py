@@ -21,7 +21,7 @@ from ...reporting.events import show_activity
 from ...reporting.formats import PlanStage
 from ...reporting.graph import Graph
 from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Evaluation, MethodRun, Nesting, SampleAgain
+from ...sampling.method import Evaluation, MethodRun, Nesting, SampleAgain, Sampled
 from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from ..auto_cache.conditions import conditions_of, run_hash
@@ -183,11 +183,11 @@ class SpeedUpRun(MethodRun):
     def preview(self, denoised: torch.Tensor) -> torch.Tensor:
         return self._run.preview(denoised)
 
-    def after_sampling(self, latent: torch.Tensor, sample_again: SampleAgain) -> None:
+    def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
         assert isinstance(self._run, LearningQueue)
         show_activity(self._job.nodes.get("cache"), "Learning: trying fast runs of this picture…")
         with keeping_the_picture(self._outcome.not_learned):
-            self._run.try_fast_runs(latent, self._outcome.target, sample_again)
+            self._run.try_fast_runs(first.latent, self._outcome.target, sample_again)
         self._outcome.extra_evaluations = self._run.extra_evaluations
 
     def release(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...options import Options
 from ...reporting.events import running_extra_data
-from ...reporting.formats import NEWEST, PLAN, PlanStage, StoredPlan, read_typed
+from ...reporting.formats import NEWEST, PLAN, FromNewerVersion, PlanStage, StoredPlan, read_typed
 from ...reporting.graph import Graph
 
 NODE, PINNED, CARRIED = "SlipstreamSpeedUp", "pinned:", "carried:"
@@ -32,7 +32,8 @@ def stages_in(text: str) -> tuple[PlanStage, ...]:
             raise ValueError("it is cut short, or too large")
         return read_typed(content, PLAN, StoredPlan).stages
     except (ValueError, zlib.error) as error:
-        raise ValueError(f"Speed Up cannot read its plan input ({error}). Empty it.") from error
+        remedy = "" if isinstance(error, FromNewerVersion) else " Empty it."
+        raise ValueError(f"Speed Up cannot read its plan input ({error}).{remedy}") from error
 
 
 def _packed(stages: list[PlanStage]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -56,10 +57,13 @@ def update(weights: Weights, change: Callable[[tuple[Lesson, ...]], list[Lesson]
         replace_file(path, stored.model_copy(update={"lessons": lessons}).model_dump_json())
         oldest_first = sorted(_folder().glob("*.json"), key=lambda file: file.stat().st_mtime)
         for file in oldest_first[:-MOST_MODELS]:
-            file.unlink()
+            with suppress(PermissionError):  # On Windows another program may have it open.
+                file.unlink()
 
 
 def forget(weights: Weights) -> None:
     with locked(_folder()):
-        for path, _ in _files_of(weights, []):
-            path.unlink()
+        for path, stored in _files_of(weights, []):
+            replace_file(path, stored.model_copy(update={"lessons": ()}).model_dump_json())
+            with suppress(PermissionError):  # It is empty now, even if it must stay.
+                path.unlink()

@@ -9,7 +9,6 @@ from ...reporting.records import (
     MethodReport,
     Note,
     WorkerUse,
-    communication_share,
     method_report,
 )
 from ...sampling.job import SamplingJob
@@ -52,11 +51,12 @@ class ParallelRun(MethodRun):
         layout = ", ".join(dict.fromkeys(use.layout for use in uses if use.layout))
         if not layout:
             return None
-        share = communication_share(calls, timeline.total_ms()) or 0.0
+        share = timeline.communication_share()
         peaks = {rank: peak for use in uses for rank, peak in use.peak_memory.items()}
         text = f"{layout} on {', '.join(self.devices)} spent {share:.0%} of the time communicating."
         notes = [Note(note, True) for note in dict.fromkeys(use.note for use in uses) if note]
-        if why := why_no_gain([use for use in uses if use.layout]):
+        served = [use for use in uses if use.layout]
+        if why := why_no_gain(served[len(timeline.evaluations[0].calls) :] or served):
             can_split = self.cfg not in (None, 1) and "CFG" not in layout
             remedy = REMEDY + ", or with cfg_parallel" * can_split
             notes.append(Note(f"{why}, so one device may be as fast. {remedy}.", True))

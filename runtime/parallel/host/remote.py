@@ -29,7 +29,7 @@ from .arrangement import Machines, Settings, arrange, check_ram, common_dtypes
 from .calls import refusals
 from .calls.remote_calls import LANE, REMOTE_CALL, WHY_NOT_SPLIT, RemoteBlockRunner, RemoteCall
 from .pool import Pool
-from .workers import LEAST_LOADING_SECONDS, WorkerError, Workers
+from .workers import LEAST_LOADING_SECONDS, MODEL_LOADER, WorkerError, Workers
 
 
 class RemoteModel:
@@ -74,7 +74,7 @@ class RemoteModel:
 
     def _open_file(self, file: ModelFile) -> list[ModelDescription]:
         file = replace(file, path=portable_path(file.path))
-        return self._run(partial(Worker.open, model=self._number, file=file))
+        return self._run(partial(Worker.open, model=self._number, file=file), node=MODEL_LOADER)
 
     def _machines(self, interruptible: bool = True) -> Machines:
         timeout = self.settings.timeout
@@ -93,10 +93,14 @@ class RemoteModel:
     def _is_open(self) -> bool:
         return self.workers is self._pool.running(self.settings.timeout)
 
-    def _run(self, command: Command[Result], ranks: range | None = None) -> list[Result]:
+    def _run(
+        self, command: Command[Result], ranks: range | None = None, node: str | None = None
+    ) -> list[Result]:
         """Runs a command on `ranks`. Without them it runs on all, and gets the time of a load."""
         self._unanswered += 1
-        results = self.workers.run(command, self.settings.timeout, ranks, loads=ranks is None)
+        results = self.workers.run(
+            command, self.settings.timeout, ranks, loads=ranks is None, node=node
+        )
         self._unanswered -= 1
         return results
 
@@ -201,7 +205,7 @@ class RemoteModel:
         )
         with others_may_run() if others_may_run else nullcontext():
             forward = partial(Worker.forward, model=self._number, request=request)
-            answers = self._run(forward, layout.ranks(lane))
+            answers = self._run(forward, layout.ranks(lane), MODEL_LOADER)
             elapsed_ms = (time.perf_counter() - started) * 1000
         in_use = layout if others_may_run else replace(layout, lanes=1)
         call.take(answers, in_use, lane, elapsed_ms, why_not_split)

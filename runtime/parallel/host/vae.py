@@ -3,6 +3,7 @@
 import copy
 import weakref
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -18,13 +19,14 @@ from ..weights.locations import portable_path
 from ..worker.vae_rows import LEAST_ROWS, ROWS, own_rows
 from ..worker.worker import Worker
 from .pool import Pool
-from .workers import WorkerError, Workers
+from .workers import VAE_LOADER, WorkerError, Workers
 
 
 class RemoteVaeNetwork(torch.nn.Module):
-    def __init__(self, pool: Pool, file: VaeFile, scale: int, timeout: float) -> None:
+    def __init__(self, pool: Pool, file: VaeFile, plain: VAE, timeout: float) -> None:
         super().__init__()
-        self._pool, self._file, self._scale, self._timeout = pool, file, scale, timeout
+        self._pool, self._file, self._timeout = pool, file, timeout
+        self._scale, self._channels = plain.spacial_compression_encode(), plain.latent_channels
         self._number = pool.new_number(self)
         self._opened_in: weakref.ref[Workers] | None = None
 
@@ -34,7 +36,7 @@ class RemoteVaeNetwork(torch.nn.Module):
             workers.check_file(self._file.path, self._timeout)
             file = VaeFile(portable_path(self._file.path))
             command = partial(Worker.open_vae, vae=self._number, file=file)
-            workers.run(command, self._timeout, loads=True)
+            workers.run(command, self._timeout, loads=True, node=VAE_LOADER)
             self._opened_in = weakref.ref(workers)
         return workers
 
@@ -42,6 +44,11 @@ class RemoteVaeNetwork(torch.nn.Module):
         self._pool.release(self._number)
 
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
+        if latent.shape[1] != self._channels:
+            raise ValueError(
+                f"{VAE_LOADER}: {Path(self._file.path).name} decodes latents of {self._channels} "
+                f"channels, and this one has {latent.shape[1]}. Choose this model's own VAE."
+            )
         return self._run("decode", latent, latent.shape[ROWS])
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -59,7 +66,7 @@ class RemoteVaeNetwork(torch.nn.Module):
             parts = [own_rows(tensor, rows, rank, count) for rank in range(count)]
         commands: list[Command[torch.Tensor]] = [partial(command, own=compact(p)) for p in parts]
         try:
-            results = workers.run(commands, self._timeout)
+            results = workers.run(commands, self._timeout, node=VAE_LOADER)
         except WorkerError as error:
             if "OutOfMemoryError" in str(error):  # ComfyUI then tries again, in tiles
                 raise comfy.model_management.OOM_EXCEPTION(str(error)) from error
@@ -78,7 +85,7 @@ class VaePatcher(ModelPatcher):
 
 def in_workers(plain: Any, file: VaeFile, devices: tuple[str, ...], timeout: float) -> VAE:
     vae = copy.copy(plain)
-    network = RemoteVaeNetwork(Pool.of(devices), file, plain.spacial_compression_encode(), timeout)
+    network = RemoteVaeNetwork(Pool.of(devices), file, plain, timeout)
     count = len(network.workers().ranks)
     vae.first_stage_model = network
     vae.patcher = VaePatcher(network, plain.patcher.load_device, plain.patcher.offload_device)

@@ -1,5 +1,6 @@
-"""One generation of workers. Any failure ends them all; the next prompt starts anew."""
+"""One generation of workers. A failure ends them all, unless it was only a mistake in the job."""
 
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -17,7 +18,11 @@ from ..weights.locations import portable_path
 from ..worker.worker import Worker
 
 SECONDS_FOR_THE_CAUSE = 0.5  # the first rank to complain may only have lost its peer
+SECONDS_FOR_THE_OTHERS = 3.0  # A mistake in the job stops every rank at about the same time.
 SECONDS_BETWEEN_CHECKS = 0.1
+# After such an error, a process cannot be trusted with another command.
+OF_THE_DEVICE = re.compile(r"CUDA error|HIP error|NCCL|gloo|DistBackend|MemoryError")
+MODEL_LOADER, VAE_LOADER = "Sequence-Parallel Loader", "Parallel VAE Loader"
 LEAST_LOADING_SECONDS = 900.0  # a slow disk is no frozen worker, while its heartbeat goes on
 # An import can hold up the heartbeat, and a worker that starts imports much.
 LEAST_SILENCE, LEAST_SILENCE_AT_START = 5.0, 60.0
@@ -42,6 +47,7 @@ class Workers:
         self.executor, self.ranks, self._meeting = executor, executor.ranks, executor.meeting
         self._sent: list[Sent] = []  # unanswered or failed
         self._lock = threading.RLock()  # two lanes ask at once, and a finalizer may come between
+        self._awaited: set[Future[Any]] = set()  # The threads that wait for these judge them.
         self._joined: set[Layout] = set()
         self._least_silence = LEAST_SILENCE_AT_START
 
@@ -82,20 +88,30 @@ class Workers:
         ranks: Sequence[int] | None = None,
         interruptible: bool = True,
         loads: bool = False,
+        node: str | None = None,
     ) -> list[Result]:
-        """Waits for every rank's result. After an interrupt the ranks still finish the command."""
-        futures = self.submit(command, max(timeout, LEAST_LOADING_SECONDS * loads), ranks)
-        while True:
-            pending = wait(futures, SECONDS_BETWEEN_CHECKS).not_done
-            if self._failures() or any(f.done() and f.exception() for f in futures):
-                raise self._stop(self._cause())
-            if not pending:
-                self._least_silence = LEAST_SILENCE
-                return [future.result() for future in futures]
-            if cause := self._silent(timeout):
-                raise self._stop(f"{cause}, the loader's timeout")
-            if interruptible:
-                comfy.model_management.throw_exception_if_processing_interrupted()
+        """Waits for every rank's result. After an interrupt the ranks still finish the command.
+
+        A command that a user's mistake can fail, and that leaves nothing half done, names the
+        `node` to blame. If every rank fails it alike, none is stuck, and the workers stay.
+        """
+        with self._lock:
+            futures = self.submit(command, max(timeout, LEAST_LOADING_SECONDS * loads), ranks)
+            self._awaited.update(futures)
+        try:
+            while True:
+                pending = wait(futures, SECONDS_BETWEEN_CHECKS).not_done
+                if self._failures(futures):
+                    raise self._error(futures, node)
+                if not pending:
+                    self._least_silence = LEAST_SILENCE
+                    return [future.result() for future in futures]
+                if cause := self._silent(timeout):
+                    raise self._stop(f"{cause}, the loader's timeout", node)
+                if interruptible:
+                    comfy.model_management.throw_exception_if_processing_interrupted()
+        finally:
+            self._awaited.difference_update(futures)
 
     def join(self, layout: Layout, timeout: float) -> None:
         """Makes the process groups that the layout needs."""
@@ -127,9 +143,13 @@ class Workers:
     def _name(self, rank: int) -> str:
         return f"rank {rank} ({self.ranks[rank]})"
 
-    def _failures(self) -> list[tuple[int, BaseException]]:
-        done = (sent for sent in self._sent if sent.future.done())
-        return [(sent.rank, error) for sent in done if (error := sent.future.exception())]
+    def _failures(self, own: Sequence[Future[Any]] = ()) -> list[tuple[int, BaseException]]:
+        """Leaves out the commands that another thread waits for."""
+        sent = (
+            each for each in self._sent if each.future in own or each.future not in self._awaited
+        )
+        done = (each for each in sent if each.future.done())
+        return [(each.rank, error) for each in done if (error := each.future.exception())]
 
     def _silent(self, timeout: float) -> str | None:
         waiting = [sent for sent in self._sent if not sent.future.done()]
@@ -141,17 +161,27 @@ class Workers:
         names = ", ".join(dict.fromkeys(self._name(sent.rank) for sent in frozen or late))
         return f"{names} gave no answer within {limit if frozen else late[0].allowed:g} s"
 
-    def _cause(self) -> str:
-        first = self._failures()[0]
-        time.sleep(SECONDS_FOR_THE_CAUSE)
-        for rank, failure in self._failures():
+    def _error(self, own: list[Future[Any]], node: str | None) -> WorkerError:
+        rank, first = self._failures(own)[0]
+        may_be_a_mistake = node and not isinstance(first, RankEnded)
+        if may_be_a_mistake and not OF_THE_DEVICE.search(str(first)):
+            wait(own, SECONDS_FOR_THE_OTHERS)
+            # The ranks' shares differ in size, and so do the numbers in their errors.
+            said = {re.sub(r"\d+", "", str(each.done() and each.exception())) for each in own}
+            if len(said) == 1 and not self._failures():
+                with self._lock:
+                    self._sent = [sent for sent in self._sent if sent.future not in own]
+                return WorkerError(f"{node}: {str(first).removeprefix('ValueError: ')}")
+        else:
+            time.sleep(SECONDS_FOR_THE_CAUSE)
+        for ended, failure in self._failures(list(self._awaited)):
             if isinstance(failure, RankEnded):
-                return f"{self._name(rank)} ended ({failure})"
-        return f"{self._name(first[0])} failed: {first[1]}"
+                return self._stop(f"{self._name(ended)} ended ({failure})", node)
+        return self._stop(f"{self._name(rank)} failed: {first}", node)
 
-    def _stop(self, cause: str) -> WorkerError:
+    def _stop(self, cause: str, node: str | None) -> WorkerError:
         self.close()  # the others may be stuck in a collective
         return WorkerError(
-            f"Sequence-Parallel Loader: {cause.rstrip('.')}. "
+            f"{node or MODEL_LOADER}: {cause.rstrip('.')}. "
             "The workers were stopped, and the next prompt starts new ones."
         )

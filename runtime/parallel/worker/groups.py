@@ -108,5 +108,13 @@ def _gloo_on(address: str, store: dist.Store, rank: int, size: int, timeout: tim
     """Makes a gloo back end on `address`. By default gloo listens on the machine's public one."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    try:
+        options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    except RuntimeError as error:
+        if "unsupported gloo device" not in str(error):
+            raise
+        raise RuntimeError(
+            f"the workers cannot talk to each other under torch {torch.__version__}, whose gloo "
+            "is broken, as that of 2.8.0 for Windows is. Update torch to 2.9 or newer"
+        ) from error
     return gloo(store, rank, size, options)

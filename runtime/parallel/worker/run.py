@@ -62,9 +62,11 @@ class WorkerRun:
 
         run = with_higher_graph_limit(forward, self._family) if self._is_compiled else forward
         options = shard.options(options, request.control)
-        output, outcome = self._runner.run(ModelCall(run, options, keywords, position, shard))
-        self._weights.end_call()
-        del self._sharded.call
+        try:
+            output, outcome = self._runner.run(ModelCall(run, options, keywords, position, shard))
+        finally:  # After a mistake such as another model's prompt, the weights serve on.
+            self._weights.end_call()
+            del self._sharded.call
         if outcome.blocks_run and not shard.attentions:
             raise RuntimeError(
                 "This ComfyUI computes this model's attention in a way that Slipstream cannot "

@@ -25,7 +25,7 @@ from ..streams import all_conds
 from .run import Run
 from .summary import publish
 
-KEY = "slipstream_preparation"
+KEY, COMPILER_FLAG = "slipstream_preparation", "disable_comfy_compiler"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Preparation:
 
     memory: dict[str, MemoryPlan]  # They are listed by slot.
     shapes: LatentShapes
+    compiler_flag: bool | None  # It is the user's own setting.
     reports_due: list[Callable[[], None]] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
 
@@ -54,7 +55,8 @@ def around_loading(
     outline = JobOutline(guider, sampler, sigmas, shapes)
     memory = {slot: plan for slot, each in methods.items() if (plan := each.memory_plan(outline))}
     options = guider.model_options  # This is the run's own copy.
-    options[KEY] = preparation = Preparation(memory, shapes)
+    compiler_flag = getattr(comfy.cli_args.args, COMPILER_FLAG, None)
+    options[KEY] = preparation = Preparation(memory, shapes, compiler_flag)
     with ExitStack() as stack:
         if memory:
             wrapper = partial(reserve, sum(plan.reserved_bytes for plan in memory.values()))
@@ -63,7 +65,8 @@ def around_loading(
                 options["transformer_options"], WrappersMP.PREPARE_SAMPLING, KEY, wrapper
             )
         if any(methods[slot].keeps_block_tensors for slot in memory):
-            stack.enter_context(_without_comfy_compiler())
+            # Newer ComfyUI's own compiler aborts the process when a tensor outlives its block.
+            stack.enter_context(_with_compiler_flag(True))
         latent = executor(noise, latent_image, sampler, sigmas, *args, **kwargs)
     while preparation.reports_due:
         preparation.reports_due.pop(0)()
@@ -71,17 +74,15 @@ def around_loading(
 
 
 @contextmanager
-def _without_comfy_compiler() -> Iterator[None]:
-    """Newer ComfyUI's own compiler aborts the process when a tensor outlives its block."""
+def _with_compiler_flag(is_disabled: bool | None) -> Iterator[None]:
+    """Does nothing with None, or on a ComfyUI that has no compiler."""
     flags = vars(comfy.cli_args.args)
-    if flags.get("disable_comfy_compiler", True):
-        yield
-        return
-    flags["disable_comfy_compiler"] = True
+    before = {COMPILER_FLAG: flags[COMPILER_FLAG]} if COMPILER_FLAG in flags else {}
+    flags.update(dict.fromkeys(before if is_disabled is not None else (), is_disabled))
     try:
         yield
     finally:
-        flags["disable_comfy_compiler"] = False
+        flags.update(before)
 
 
 def around_sampler(
@@ -130,7 +131,7 @@ def around_sampler(
             run.timeline.finish()
         for method in runs.values():
             if again and method.samples_again:
-                method.after_sampling(latent, again.sample)
+                method.after_sampling(Sampled(latent, run.timeline), again.sample)
             method.release()
     report = partial(publish, job, run.timeline, runs, latent, events)
     if preparation:
@@ -147,6 +148,7 @@ class Repeater:
         self._job, self._executor, self._extra_args = job, executor, extra_args
         self._sampler = separate_copy(job.sampler)
         self._inputs = [None if t is None else t.clone() for t in (job.noise, job.latent_image)]
+        self._compiler_flag = getattr(job.guider.model_options.get(KEY), "compiler_flag", None)
         self._random = random_state(job.noise.device)
 
     def sample(self, methods: list[MethodRun]) -> Sampled:
@@ -154,8 +156,12 @@ class Repeater:
         rest.class_obj = sampler = separate_copy(self._sampler)
         rest.original = sampler.sample
         run = Run(job, methods, None)
+        # Other nodes drop their state only here, and this run must not inherit the last one's.
+        job.guider.model_patcher.cleanup()
+        job.guider.model_patcher.pre_run()
         _rewind_hooks(job.guider)
         with (
+            _with_compiler_flag(self._compiler_flag),  # No method that samples again keeps blocks.
             _releasing(methods),
             _leading_to(run, job.guider, self._extra_args, core_caches.without) as arguments,
             drawing_from(self._random),  # The noise of s_churn has no seed of its own.
@@ -179,12 +185,10 @@ def _releasing(methods: list[MethodRun]) -> Iterator[None]:
 
 
 def _rewind_hooks(guider: CFGGuider) -> None:
-    """A hook LoRA's keyframes only move forward, and its weights stay at the last strength."""
-    groups = [cond["hooks"] for cond in all_conds(guider) if cond.get("hooks")]
-    for group in groups:
-        group.reset()
-    if groups:
-        guider.model_patcher.clean_hooks()
+    """A hook LoRA's keyframes only move forward."""
+    for cond in all_conds(guider):
+        if hooks := cond.get("hooks"):
+            hooks.reset()
 
 
 @contextmanager

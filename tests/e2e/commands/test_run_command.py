@@ -190,3 +190,27 @@ def test_devices_without_ray_gives_the_command(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(on_ray, "find_spec", lambda name: None)
     assert run_command(["run", str(FLUX), "--devices", "ray", "--output", str(tmp_path)]) == 1
     assert '-m pip install "ray>=2.52"' in capsys.readouterr().err
+
+
+def test_a_batch_shows_each_warning_once_and_can_fail_on_it(server, example, tmp_path, capsys):
+    prompt = example("flux_auto_cache", "KSampler.steps=12", "SlipstreamAutoCache.profile=absent")
+    (tmp_path / "w.json").write_text(json.dumps(prompt))
+    run = ["run", str(tmp_path / "w.json"), "--url", server.client.url, "--output"]
+    batch = [*run, str(tmp_path / "batch"), "--seeds", "2"]
+    assert run_command(batch) == 0
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "absent.json" in line)
+    assert line.startswith("Warning in 2 of 2 runs: Auto Cache: it used the default policy")
+    assert run_command([*batch, "--fail-on-warning"]) == 1
+    assert run_command([*run, str(tmp_path / "one"), "--fail-on-warning"]) == 1
+    assert run_command(["compare", *[str(tmp_path / "one")] * 2, "--fail-on-warning"]) == 1
+    good = ["--set", "SlipstreamAutoCache.profile=", "--fail-on-warning"]
+    assert run_command([*run, str(tmp_path / "good"), *good]) == 0
+
+
+def test_check_times_no_second_run_on_one_side(server, example, tmp_path):
+    (tmp_path / "w.json").write_text(json.dumps(example("flux_measure_fidelity")))
+    places = [str(tmp_path / "w.json"), "--url", server.client.url, "--output", str(tmp_path / "o")]
+    assert run_command(["check", *places, "--require-skips"]) == 0
+    for side in ("base", "new"):
+        (run,) = json.loads((tmp_path / "o" / side / "run.json").read_bytes())["runs"]
+        assert "fidelity" not in run and (run["cache"] is None) == (side == "base")

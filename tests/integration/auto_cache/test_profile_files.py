@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import comfy.model_management
@@ -93,6 +94,11 @@ def changed(key, change):
         (changed("deviations", lambda values: [float("nan"), *values[1:]]), "finite"),
         (changed("deviations", lambda values: [-1.0, *values[1:]]), "negative square"),
         (changed("pictures", lambda _: 0), "pictures"),
+        (changed("pictures", lambda _: 10**400), "pictures"),
+        (changed("values", lambda values: [10**400] * len(values)), "values"),
+        (changed("trials", lambda trials: [trials[0] | {"pictures": 10**400}]), "pictures"),
+        (changed("roots", lambda roots: [[0.0] * len(root) for root in roots]), "roots say"),
+        (changed("roots", lambda roots: [[1.0] + [0.0] * len(r[1:]) for r in roots]), "roots say"),
     ],
 )
 def test_a_damaged_or_newer_file_is_an_error_and_is_left(stored, damage, cause):
@@ -104,8 +110,11 @@ def test_a_damaged_or_newer_file_is_an_error_and_is_left(stored, damage, cause):
         lambda: auto_cache(model, 2, "p"),
         lambda: sample(made_before),
     ):
-        with pytest.raises(ValueError, match=f"p.json is not a profile .*{cause}.*left as it is"):
+        with pytest.raises(
+            ValueError, match=f"p.json is not a profile .*{cause}.*left as it is"
+        ) as it:
             use()
+        assert ("delete it" in str(it.value)) == ("newer" not in cause)
     assert stored.read_text() == text
 
 
@@ -179,3 +188,24 @@ def test_version_1_still_opens_and_can_be_added_to(profiles):
     assert "learned from 8 pictures" in fast.message
     assert fast.error(plain) < 0.5 * sample(model, 4, **job).error(plain)
     assert sample(learning(model), 8, **job).run["learning"]["pictures"] == 10
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_learning_writes_through_a_link(stored, tmp_path, link):
+    shared = stored.rename(tmp_path / "shared.json")
+    with suppress(OSError):
+        link(shared, stored)
+    if not stored.exists():
+        pytest.skip("This system, or this user, cannot make such a link.")
+    assert sample(learning(shared_model("wan")), 8).run["learning"]["pictures"] == 2
+    assert (
+        stored.samefile(shared) and json.loads(shared.read_bytes())["entries"][0]["pictures"] == 2
+    )
+
+
+def test_a_profile_that_another_program_has_open_is_still_added_to(stored, monkeypatch):
+    if os.name != "nt":  # There the refusal is real.
+        monkeypatch.setattr("pathlib.Path.replace", raising(PermissionError("Access is denied")))
+    with stored.open("rb"):
+        assert sample(learning(shared_model("wan")), 8).run["learning"]["learned"]
+    assert profile_files.read("p").entries[0].statistics.pictures == 2

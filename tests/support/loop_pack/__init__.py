@@ -10,7 +10,7 @@ results = {}
 
 
 class Node:
-    CATEGORY, FUNCTION, RETURN_TYPES = "test", "run", ("LATENT",)
+    CATEGORY, FUNCTION, RETURN_TYPES = "test", "run", ("*",)
 
     @classmethod
     def IS_CHANGED(cls, **_):
@@ -18,14 +18,14 @@ class Node:
 
 
 class LoopStart(Node):
-    RETURN_TYPES = ("LATENT", "INT")
+    RETURN_TYPES = ("*", "INT")
 
     @classmethod
     def INPUT_TYPES(cls):
         hidden = {"prompt": "DYNPROMPT", "own": "UNIQUE_ID"}
-        return {"required": {"latent": ("LATENT",), "passes": ("INT", {})}, "hidden": hidden}
+        return {"required": {"item": ("*",), "passes": ("INT", {})}, "hidden": hidden}
 
-    def run(self, latent, passes, prompt, own):
+    def run(self, item, passes, prompt, own):
         nodes, graph = prompt.get_original_prompt(), GraphBuilder()
         end = next(key for key, node in nodes.items() if node["class_type"] == "LoopEnd")
 
@@ -44,12 +44,12 @@ class LoopStart(Node):
             copy.set_override_display_id(value[0])
             return copy.out(value[1])
 
-        carried = nodes[own]["inputs"]["latent"]
+        carried = nodes[own]["inputs"]["item"]
         for index in range(passes):
-            carried = copied(nodes[end]["inputs"]["latent"], index, carried)
+            carried = copied(nodes[end]["inputs"]["item"], index, carried)
         prompt.ephemeral_prompt[end] = {"class_type": "LoopEnd", "inputs": {}}
-        done = graph.node("LoopResult", latent=carried).out(0)
-        return {"result": (latent, done), "expand": graph.finalize()}
+        done = graph.node("LoopResult", item=carried).out(0)
+        return {"result": (item, done), "expand": graph.finalize()}
 
 
 class LoopResult(Node):
@@ -57,10 +57,10 @@ class LoopResult(Node):
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"latent": ("LATENT",)}}
+        return {"required": {"item": ("*",)}}
 
-    def run(self, latent):
-        results["last"] = latent
+    def run(self, item):
+        results["last"] = item
         return (0,)
 
 
@@ -68,7 +68,7 @@ class LoopEnd(Node):
     @classmethod
     def INPUT_TYPES(cls):
         # The original body must never run, and the end must wait for the copies.
-        inputs = {"latent": ("LATENT", {"lazy": True}), "done": ("INT", {"forceInput": True})}
+        inputs = {"item": ("*", {"lazy": True}), "done": ("INT", {"forceInput": True})}
         return {"optional": inputs}
 
     def run(self):
