@@ -144,6 +144,9 @@ def _summary(outcomes: list[Outcome], wall_seconds: float) -> str:
 
 
 def main(arguments: list[str]) -> int:
+    if arguments[:1] == ["--wine"]:
+        script = PACK_ROOT / "tests" / "environments" / "wine.py"
+        return subprocess.call([sys.executable, script, *arguments[1:]])
     if arguments not in ([], ["--thorough"]):
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
     started = time.monotonic()

@@ -21,6 +21,7 @@ from .links import installed_pack, link_folder
 
 ModelFolders = tuple[tuple[str, Path], ...]  # ComfyUI's name for the kind, and a folder
 LOOPBACK = "127.0.0.1"
+THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _HAS_ACCELERATOR = (
     "import sys, torch; "
     "sys.exit(not any(hasattr(torch, k) and getattr(torch, k).is_available() "
@@ -37,6 +38,7 @@ class ServerOptions:
     inputs: Path | None = None
     arguments: tuple[str, ...] = ()
     start_timeout: float = 300.0
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,12 @@ def running_server(host: Host, options: ServerOptions | None = None) -> Iterator
             ),
             *_device_arguments(host, options),
         ]
+        threads = dict.fromkeys(THREAD_COUNTS if options.threads else (), str(options.threads))
         with (folder / "comfyui.log").open("wb") as log:
             process = subprocess.Popen(
                 command,
                 cwd=host.root,
-                env={**os.environ, "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"},
+                env={**os.environ, **threads, "PYTHONUTF8": "1", "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

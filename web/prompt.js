@@ -88,9 +88,10 @@ export function changes(queued, then, now, ids) {
   return [...upstream(then, ids)].flatMap((id) => {
     if (!now[id] || now[id].class_type !== then[id]?.class_type) return ["settings"];
     const { inputs, controls } = now[id];
-    const before = (name) => (controls[name] ? queued : then)[id]?.inputs[name];
+    // Some widgets, such as Painter's, take a new value while the prompt is made.
+    const before = (name) => (controls[name] ? [queued] : [queued, then]).map((each) => JSON.stringify(each[id]?.inputs[name]));
     const names = Object.keys({ ...(then[id].controls && then[id].inputs), ...inputs });
-    const differing = names.filter((name) => JSON.stringify(inputs[name]) !== JSON.stringify(before(name)));
+    const differing = names.filter((name) => !before(name).includes(JSON.stringify(inputs[name])));
     return differing.map((name) => ((controls[name] ?? "fixed") === "fixed" ? "settings" : "seed"));
   });
 }

@@ -22,6 +22,22 @@ jobs:
       # Root, since the cluster's test hosts are network namespaces.
       - run: sudo -E env "PATH=$PATH" bash .ci/run
 
+  windows:
+    runs-on: windows-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          path: Zoë's folder
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      # These are the tests of `bootstrap.py test --wine`.
+      - run: >-
+          python harness/bootstrap.py test -q tests/unit tests/integration
+          tests/parallel/test_mistakes.py tests/e2e/test_measure_fidelity.py::test_it_agrees_with_compare
+        working-directory: Zoë's folder
+
   thorough:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest

@@ -20,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="measure the caches on a model of this size instead, through a server on a GPU",
     )
     instead("--speed-up", action="store_true", help="measure Speed Up's promise instead")
+    instead("--plot", type=Path, metavar="FILE", help="draw Speed Up against its rivals instead")
     instead("--transfer", action="store_true", help="measure a profile on other jobs instead")
     instead(
         "--usage",
@@ -91,6 +92,11 @@ def execute(flags: argparse.Namespace) -> int:
         from ..benchmarks.fidelity import transfer
 
         transfer.run_benchmark(flags.seed)
+        return 0
+    if flags.plot:
+        from ..benchmarks.fidelity import rivals
+
+        rivals.run_benchmark(flags.plot, flags.seed)
         return 0
     if flags.speed_up:
         from ..benchmarks.fidelity import grid, speed_up

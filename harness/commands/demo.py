@@ -1,4 +1,4 @@
-"""Run the example workflows on real weights and the demo models, uncached and cached."""
+"""Run Speed Up on real weights beside its rivals, and the block caches on the demo models."""
 
 import argparse
 from dataclasses import replace
@@ -20,7 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_host_flags(parser)
     add = parser.add_argument
     add("--output", type=Path, metavar="DIR", help="default: a new folder in slipstream-output")
-    add("--rounds", type=count, default=5, help="runs of each tiny side (default: %(default)s)")
+    add("--rounds", type=count, default=3, help="runs of each tiny side (default: %(default)s)")
     add("--gpu", action="store_true", help="sample on the GPU instead of the CPU")
 
 
@@ -29,7 +29,8 @@ def execute(flags: argparse.Namespace) -> int:
     check_unused(folder)
     require_demo_models()
     host = find_host(flags.comfyui, flags.python)
-    options, cases, notes = replace(DEMO_SERVER, cpu=not flags.gpu), TINY_CASES, []
+    # On a busy machine, threads that wait for each other are many times slower than one.
+    options, cases, notes = replace(DEMO_SERVER, cpu=not flags.gpu, threads=1), TINY_CASES, []
     try:
         options, cases = with_pretrained_weights(options), REAL_CASES + TINY_CASES
     except HarnessError as error:
@@ -38,8 +39,8 @@ def execute(flags: argparse.Namespace) -> int:
     say(f"Starting ComfyUI from {host.root}")
     comparisons = []
     with running_server(host, options) as server:
-        for case in cases:
-            say(f"Running {case}: uncached, cached, and with fewer steps")
+        for index, case in enumerate(cases, 1):
+            say(f"[{index}/{len(cases)}] {case}")
             comparisons.append(compare_case(server.client, case, folder / case.name, flags.rounds))
     text = "\n\n".join([table(comparisons, flags.rounds), *notes])
     (folder / "results.md").write_text(text + "\n", encoding="utf-8")

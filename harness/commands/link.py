@@ -23,7 +23,10 @@ def execute(flags: argparse.Namespace) -> int:
         raise HarnessError(
             f"{present or link} is in the way. Remove it first; nothing was changed."
         )
-    link_folder(PACK_ROOT, link)
-    print(f"Linked {link} to {PACK_ROOT}. Restart ComfyUI to load the nodes.")
+    if cause := link_folder(PACK_ROOT, link):
+        print(f"No link can be made there ({cause.strerror}), so {link} is a copy.")
+        print("After an update, delete it and run this again. Restart ComfyUI to load the nodes.")
+    else:
+        print(f"Linked {link} to {PACK_ROOT}. Restart ComfyUI to load the nodes.")
     print("The Python that runs ComfyUI needs cache-dit, cachetools, gguf and xxhash.")
     return 0

@@ -1,4 +1,4 @@
-"""An example workflow on a demo model: uncached, cached, and with fewer steps."""
+"""An example workflow on a demo model: uncached, cached, and its rivals at the same work."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ...cache_backends.speed_up.lesson import QUEUES
+from ...runtime.reporting.ratios import doubt_about, sampling_ms
 from ..api.client import Client, Prompt
-from ..console import markdown_table
+from ..batch.servers import OneServer
+from ..batch.settling import LEARNING, settled
+from ..console import markdown_table, say
 from ..graphs.edits import overridden, without_lossy
 from ..host import PACK_ROOT
 from ..media.fidelity import psnr, result_frames
-from ..runner import run_prompt, work
-from ..tune.learning import learning_prompts
+from ..runner import DEFAULT_TIMEOUT, run_prompt, work
+from ..tune.variants import Variant, applied
 from ..workflow import read_workflow, to_prompt
 from .pretrained import CREDIT
 from .swap import on_demo_models
@@ -37,12 +41,8 @@ class Case:
         return f"{self.workflow} (weights: {self.weights})"
 
 
-AT_3 = ("SlipstreamAutoCache.speedup=3",)
-REAL_CASES = [
-    Case("flux_auto_cache", "flow", AT_3),
-    Case("flux_profile_apply", "flow", AT_3),
-    Case("flux_auto_cache", "eps", AT_3),
-]
+REAL_CASES = [Case("flux_speed_up", "flow", ("EmptySD3LatentImage.batch_size=4",))]
+THRESHOLDS, THRESHOLDS_TRIED = (0.05, 3.0), 4  # EasyCache's is searched for between these.
 TINY_CASES = [
     Case(name) for name in ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
 ]
@@ -66,6 +66,7 @@ class Comparison:
     uncached: Side
     cached: Side
     fewer_steps: Side  # the fewest that do at least the cached side's work
+    easycache: Side | None  # It is Speed Up's rival, and has the nearest such work.
 
     @property
     def speedup(self) -> float:
@@ -74,6 +75,11 @@ class Comparison:
     def psnr(self, side: Side) -> float:
         return psnr(self.uncached.frames, side.frames)
 
+    def figures(self, side: Side) -> str:
+        count = side.run["settings"]["latent_shape"][0]
+        pairs = (np.split(each.frames, count) for each in (self.uncached, side))
+        return f"{self.psnr(side):.1f} / {min(map(psnr, *pairs)):.1f} dB"
+
 
 def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Comparison:
     info = client.object_info
@@ -81,28 +87,46 @@ def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Compa
     cached = on_demo_models(to_prompt(workflow, info), case.pretrained)
     cached = overridden(cached, case.overrides, info)
     plain = without_lossy(cached, info)
-    for name in filter(None, (node["inputs"].get("profile") for node in cached.values())):
-        one_picture = overridden(plain, ["EmptySD3LatentImage.batch_size=1"], info)
-        for queue, prompt in enumerate(learning_prompts(one_picture, name, info), 1):
-            run_prompt(client, prompt, folder / f"learning-{queue}")
+    one_picture = overridden(cached, [f"{_latent_node(cached)}.batch_size=1"], info)
+    settled(OneServer(client), one_picture, DEFAULT_TIMEOUT, folder / LEARNING)
     prompts = {"uncached": plain, "cached": cached}
     # The real weights take long enough to be timed once.
     uncached, fast = _sides(client, prompts, folder, 1 if case.pretrained else rounds)
     steps = math.ceil(uncached.run["settings"]["steps"] * fast.work / uncached.work)
     fewer = {"fewer-steps": overridden(plain, [f"KSampler.steps={steps}"], info)}
     text = next(node["inputs"]["text"] for node in cached.values() if "text" in node["inputs"])
-    return Comparison(case, text, uncached, fast, *_sides(client, fewer, folder, 1))
+    (fewer_steps,) = _sides(client, fewer, folder, 1)
+    easycache = _easycache(client, plain, folder, fast.work) if case.pretrained else None
+    return Comparison(case, text, uncached, fast, fewer_steps, easycache)
+
+
+def _latent_node(prompt: Prompt) -> str:
+    return next(key for key, node in prompt.items() if "batch_size" in node["inputs"])
+
+
+def _easycache(client: Client, plain: Prompt, folder: Path, wanted: int) -> Side:
+    """Bisects its threshold, and returns the run with the least work that is not under `wanted`."""
+    (low, high), tried = THRESHOLDS, list[Side]()
+    while len(tried) < THRESHOLDS_TRIED and wanted not in (side.work for side in tried):
+        threshold = round(math.sqrt(low * high), 2)
+        prompt = applied(
+            plain, Variant("EasyCache", {"reuse_threshold": threshold}), client.object_info
+        )
+        tried += _sides(client, {f"easycache-{threshold}": prompt}, folder, 1)
+        low, high = (threshold, high) if tried[-1].work > wanted else (low, threshold)
+    return min(tried, key=lambda side: (side.work < wanted, abs(side.work - wanted)))
 
 
 def _sides(client: Client, prompts: dict[str, Prompt], folder: Path, rounds: int) -> list[Side]:
     results: dict[str, list[dict[str, Any]]] = {side: [] for side in prompts}
     for i in range(1, rounds + 1):  # in turns, so that a busy moment hits both sides
         for side, prompt in prompts.items():
+            say(f"  {side}" + f", round {i} of {rounds}" * (rounds > 1))
             results[side].append(run_prompt(client, prompt, folder / f"{side}-{i}"))
     return [
         Side(
             result_frames(runs[0], folder / f"{side}-1"),
-            min(result["runs"][0]["total_ms"] for result in runs),
+            min(sampling_ms(result["runs"][0]) for result in runs),
             runs[0]["runs"][0],
         )
         for side, runs in results.items()
@@ -110,29 +134,33 @@ def _sides(client: Client, prompts: dict[str, Prompt], folder: Path, rounds: int
 
 
 def table(comparisons: list[Comparison], rounds: int) -> str:
-    times = ["Uncached", "Cached", "Speed-up"]
-    header = ["Workflow", "Weights", *times, "Work", "PSNR", "Fewer steps"]
+    header = ["Workflow", "Weights", "Speed-up", "Work", "PSNR / worst", "Fewer steps", "EasyCache"]
     rows = [
         [
             c.case.workflow,
             c.case.weights,
-            f"{c.uncached.milliseconds:.0f} ms",
-            f"{c.cached.milliseconds:.0f} ms",
             f"{c.speedup:.2f}x",
             f"{c.cached.work} of {c.uncached.work} {'calls' if c.case.pretrained else 'blocks'}",
-            f"{c.psnr(c.cached):.1f} dB",
-            f"{c.psnr(c.fewer_steps):.1f} dB at {c.fewer_steps.run['settings']['steps']}",
+            c.figures(c.cached),
+            f"{c.figures(c.fewer_steps)} at {c.fewer_steps.run['settings']['steps']}",
+            f"{c.figures(c.easycache)} at {c.easycache.work}" if c.easycache else "-",
         ]
         for c in comparisons
     ]
+    doubts = (
+        (c.case, doubt_about(c.speedup, c.uncached.work / c.cached.work)) for c in comparisons
+    )
     device = comparisons[0].cached.run["device"]["name"]
     has_real = any(c.case.pretrained for c in comparisons)
     return "\n".join(
         [
             markdown_table(header, rows),
             "",
-            *([f"The real weights are {CREDIT}, timed once."] if has_real else []),
-            f"Times are the sampler's wall clock on {device}; the tiny models' best of {rounds}.",
+            *(f"{case}: {doubt}" for case, doubt in doubts if doubt),
+            *[f"The real weights are {CREDIT}, timed once."] * has_real,
+            *[f"Speed Up first learned them from nothing, on {QUEUES} other pictures."] * has_real,
+            f"Speed-ups are of sampling on {device}, without warm-up; the tiny models' best of "
+            f"{rounds}.",
             "PSNR is against the uncached pictures. Fewer steps do at least the cache's work.",
             "",
             *(f"- {c.case}: {_settings(c.cached.run)}" for c in comparisons),

@@ -1,4 +1,4 @@
-"""The demo's picture: a row for each workflow, uncached, cached and with fewer steps."""
+"""The demo's picture: a row for each workflow, uncached, cached, and its rivals."""
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -11,7 +11,8 @@ TILE, TILES, MARGIN, CAPTION = 160, 3, 16, 44
 
 def side_by_side(comparisons: list[Comparison]) -> Image.Image:
     third, row = TILE * TILES + MARGIN, CAPTION + TILE + MARGIN
-    sheet = Image.new("RGB", (3 * third + MARGIN, row * len(comparisons) + MARGIN), "white")
+    columns = 3 + any(c.easycache for c in comparisons)
+    sheet = Image.new("RGB", (columns * third + MARGIN, row * len(comparisons) + MARGIN), "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
     for index, c in enumerate(comparisons):
         top = MARGIN + index * row
@@ -23,6 +24,10 @@ def side_by_side(comparisons: list[Comparison]) -> Image.Image:
             f"cached: {c.speedup:.2f}x faster, {c.psnr(c.cached):.1f} dB": c.cached,
             f"{steps} plain steps: {c.psnr(c.fewer_steps):.1f} dB": c.fewer_steps,
         }
+        if c.easycache:
+            sides[f"EasyCache, {c.easycache.work} calls: {c.psnr(c.easycache):.1f} dB"] = (
+                c.easycache
+            )
         for column, (caption, side) in enumerate(sides.items()):
             left = MARGIN + column * third
             draw.text((left, top + 22), caption, "#555", font)

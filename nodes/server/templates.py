@@ -18,6 +18,9 @@ WORKFLOWS = Path(__file__).parents[2] / "workflows"
 ROUTE = "/workflow_templates"
 COMMANDS = {"Slipstream_SpeedUpWorkflow": {"label": "Speed up this workflow"}}
 FILES = {  # by title
+    "FLUX with Speed Up": "flux_speed_up",
+    "Wan with Speed Up": "wan_speed_up",
+    "FLUX - hunt for a seed with fast drafts": "flux_seed_hunt",
     "FLUX with Auto Cache": "flux_auto_cache",
     "Wan with Auto Cache": "wan_auto_cache",
     "FLUX - measure what a cache costs": "flux_measure_fidelity",

@@ -129,10 +129,9 @@ def test_an_installed_command_links_the_pack_and_runs_a_workflow(
     if route == "wheel":
         assert_serves_the_pack(comfyui, scripts / "python", "slipstream")
     flags = ["--comfyui", comfyui, "--cpu", "--demo-models", "--output", "run"]
-    flags += ["--set", "KSampler.steps=8", "--set", "EmptySD3LatentImage.batch_size=1"]
-    workflow = comfyui / "custom_nodes" / "slipstream" / "workflows" / "flux_cache_dit.json"
-    run(scripts / "slipstream", "run", workflow, *flags, **outside)
-    run(scripts / "slipstream", "compare", "run", "run", "--require-skips", **outside)
+    flags += ["--set", "KSampler.steps=16", "--set", "EmptySD3LatentImage.batch_size=1"]
+    workflow = comfyui / "custom_nodes" / "slipstream" / "workflows" / "flux_speed_up.json"
+    run(scripts / "slipstream", "check", workflow, *flags, "--require-skips", **outside)
     models = comfyui / "custom_nodes" / "slipstream" / MODELS.relative_to(PACK_ROOT)
     assert sorted(os.listdir(models)) == sorted(os.listdir(MODELS))
 

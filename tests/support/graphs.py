@@ -70,17 +70,6 @@ def ended(processes):
     return processes and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
-def with_speed_up(workflow, fidelity=25.0):
-    """Returns the Auto Cache example with Speed Up in that node's place."""
-    node, vae = ui_node(workflow, "SlipstreamAutoCache"), workflow["nodes"][2]
-    link = workflow["last_link_id"] = workflow["last_link_id"] + 1
-    node.update(type="SlipstreamSpeedUp", widgets_values=[fidelity, ""], properties={})
-    node["inputs"].append({"name": "vae", "type": "VAE", "link": link})
-    vae["outputs"][0]["links"].append(link)
-    workflow["links"].append([link, vae["id"], 0, node["id"], 1, "VAE"])
-    return workflow
-
-
 def in_a_loop(prompt, passes, kind="KSampler", carried="latent_image"):
     """Puts the node between the two ends of support/loop_pack."""
     body = node_id(prompt, kind)

@@ -1,10 +1,13 @@
+import errno
 import hashlib
 import io
+import os
 import tarfile
 
 import pytest
 
 from slipstream.harness import host
+from slipstream.harness.cli import run_command
 from slipstream.harness.errors import HarnessError
 
 
@@ -51,3 +54,19 @@ def test_a_portable_installs_python_is_found(tmp_path):
 def test_a_folder_that_is_not_comfyui(tmp_path):
     with pytest.raises(HarnessError, match="is not a ComfyUI folder"):
         host.find_host(tmp_path)
+
+
+def test_where_no_link_can_be_made_the_pack_is_copied_and_that_is_said(
+    tmp_path, monkeypatch, capsys
+):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EPERM, "Not on this drive")
+
+    monkeypatch.setattr(
+        "_winapi.CreateJunction" if os.name == "nt" else "pathlib.Path.symlink_to", refuse
+    )
+    root = folder_like_comfyui(tmp_path)
+    assert run_command(["link", str(root)]) == 0
+    assert "(Not on this drive), so" in capsys.readouterr().out
+    pack = root / "custom_nodes" / "slipstream"
+    assert (pack / "web" / "extension.js").is_file() and not (pack / ".venv").exists()

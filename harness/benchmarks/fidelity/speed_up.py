@@ -47,6 +47,7 @@ def standard_jobs(seed: int) -> list[Job]:
 class Queue:
     pictures: np.ndarray
     reports: list[dict[str, Any]]
+    calls: int  # It counts the model calls that were computed.
 
     @property
     def work(self) -> float:
@@ -65,9 +66,11 @@ def queue(job: Job, model: ModelPatcher, subject: Subject, seed: int) -> Queue:
     for stage in stages:
         how = (seed, subject.cfg, setting.sampler, setting.scheduler)
         latent = sample(model, latent, setting.steps, positive, negative, *how, **stage)
-    reports = [cast(dict[str, Any], run["cache"]) for run in journal.current_runs()]
+    runs = journal.current_runs()
+    reports = [cast(dict[str, Any], run["cache"]) for run in runs]
+    calls = sum(run["calls"] - run["calls_reused"] for run in runs)
     pictures = (subject.decode(latent) * 255).byte()
-    return Queue(pictures.reshape(1, -1, *pictures.shape[-3:]).numpy(), reports)
+    return Queue(pictures.reshape(1, -1, *pictures.shape[-3:]).numpy(), reports, calls)
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def test_the_table_and_the_picture(comparisons):
     text = table([flux], 1)
     assert f"{flux.speedup:.2f}x" in text
     assert f"{flux.cached.run['blocks_run']} of 336" in text
-    assert f"{flux.psnr(flux.fewer_steps):.1f} dB at" in text
+    assert f"| {flux.psnr(flux.fewer_steps):.1f} / " in text
     assert 0 <= flux.fewer_steps.work - flux.cached.work < 12
     assert "rdt=0.6" in text
     picture = np.asarray(side_by_side([flux]))
@@ -93,13 +93,12 @@ def test_the_table_and_the_picture(comparisons):
 
 
 @pytest.mark.usefixtures("pretrained")
-def test_real_weights_run_through_the_server_and_beat_fewer_steps(server, tmp_path):
-    case = REAL_CASES[0]
-    small = replace(case, overrides=(*case.overrides, "EmptySD3LatentImage.batch_size=2"))
-    real = compare_case(server.client, small, tmp_path, 1)
-    assert real.uncached.frames.shape == (2, 32, 32, 3)
-    assert (real.uncached.work, real.cached.work, real.fewer_steps.work) == (28, 9, 9)
-    assert real.psnr(real.cached) > real.psnr(real.fewer_steps) + 5
+def test_speed_up_learns_the_real_weights_and_beats_its_rivals(server, tmp_path):
+    small = ("EmptySD3LatentImage.batch_size=1", "KSampler.steps=20")
+    real = compare_case(server.client, replace(REAL_CASES[0], overrides=small), tmp_path, 1)
+    assert real.uncached.frames.shape == (1, 32, 32, 3)
+    assert real.uncached.work > real.easycache.work >= real.fewer_steps.work == real.cached.work
+    assert real.psnr(real.cached) > max(map(real.psnr, (real.fewer_steps, real.easycache))) + 5
     assert "google/ddpm-cifar10-32 (Ho, Jain" in table([real], 1)
 
 

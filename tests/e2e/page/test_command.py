@@ -36,14 +36,23 @@ def without_ours(prompt):
     return {key: node for key, node in kept if node["class_type"] != REPORT}
 
 
+def queued(comfy):
+    """Under Nodes 2.0, Painter uploads its mask under a new name whenever a workflow loads."""
+    prompt = comfy.prompt()
+    for node in prompt.values():
+        if node["class_type"] == "Painter":
+            del node["inputs"]["mask"]
+    return prompt
+
+
 def check_template(comfy, workflow, info):
     """Returns whether every sampler was reached, or None where there is none."""
     comfy.load(workflow)
-    before, overlaps = comfy.prompt(), comfy.overlaps()
+    before, overlaps = queued(comfy), comfy.overlaps()
     if not (samplers := samplers_in(before, info)):
         return None
     told = comfy.speed_up()
-    after, reached = comfy.prompt(), []
+    after, reached = queued(comfy), []
     assert without_ours(after) == before
     assert comfy.overlaps() <= overlaps
     for sampler in samplers:
@@ -63,13 +72,13 @@ def check_template(comfy, workflow, info):
         if reached[-1] and ":" in sampler:
             reports = [k for k, n in after.items() if n["class_type"] == REPORT and ":" not in k]
             assert sampler in feeding(after, reports)
-    assert comfy.speed_up().startswith("Nothing was changed") and comfy.prompt() == after
+    assert comfy.speed_up().startswith("Nothing was changed") and queued(comfy) == after
     comfy.page.evaluate("window.dispatchEvent(new MouseEvent('mouseup'))")  # This records changes.
     comfy.undo()
-    assert comfy.prompt() == before
+    assert queued(comfy) == before
     if any(reached):  # Saving and loading keeps all of it.
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.Redo')")
-        assert comfy.prompt() == after and comfy.overlaps() <= overlaps
+        assert queued(comfy) == after and comfy.overlaps() <= overlaps
     return all(reached)
 
 

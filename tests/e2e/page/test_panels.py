@@ -68,7 +68,7 @@ def test_every_template_opens_from_the_browser(comfy, server, thorough):
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.BrowseTemplates')")
         dialog.get_by_text("slipstream", exact=True).first.click()
         cards = dialog.locator("[data-testid^=template-workflow-]")
-        expect(cards.first).to_contain_text("FLUX with Auto Cache")
+        expect(cards.first).to_contain_text("FLUX with Speed Up")
 
     browse()
     for title in FILES:

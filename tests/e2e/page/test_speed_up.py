@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from slipstream.harness.cli import run_command
 from slipstream.harness.workflow import to_prompt
-from support.graphs import SAMPLES, node_id, ui_node, with_speed_up
+from support.graphs import SAMPLES, node_id, ui_node
 from support.page import runs_of
 
 NODE = "SlipstreamSpeedUp"
@@ -26,15 +26,22 @@ def store(server):
 
 @pytest.fixture
 def workflow(demo):
-    workflow = with_speed_up(demo("flux_auto_cache", 16))
+    workflow = demo("flux_speed_up", 16)
     ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 1
-    ui_node(workflow, NODE)["pos"] = [440, -500]  # There it has room for its curve.
+    ui_node(workflow, NODE)["widgets_values"][0] = 25.0
     return workflow
 
 
 def saved_png(server, entry):
     (file,) = next(output["images"] for output in entry["outputs"].values() if "images" in output)
     return server.client.request("GET", "/view", params=file).content
+
+
+def drop(comfy, png, name):
+    comfy.page.evaluate(
+        "([b, name]) => app.handleFile(new File([new Uint8Array(b)], name, {type: 'image/png'}))",
+        [list(png), f"{name}.png"],
+    )
 
 
 def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, server, store, workflow):
@@ -57,10 +64,7 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
     assert not list(store.glob("*.json"))
 
     comfy.reload()
-    comfy.page.evaluate(
-        "(png) => app.handleFile(new File([new Uint8Array(png)], 'b.png', {type: 'image/png'}))",
-        list(png),
-    )
+    drop(comfy, png, "b")
     comfy.look_at(NODE)
     expect(comfy.panel(NODE).locator("circle")).to_have_count(len(first["cache"]["expected"]))
     entry = comfy.queue()
@@ -113,3 +117,15 @@ def test_auto_cache_offers_the_profiles_that_exist(comfy, demo, server):
     comfy.load(demo("flux_auto_cache"))
     comfy.choose("SlipstreamAutoCache", "Use the profile R&D; one")
     assert ui_node(comfy.saved(), "SlipstreamAutoCache")["widgets_values"][1] == "R&D; one"
+
+
+def test_seed_hunting_ends_with_the_chosen_seed_s_plain_picture(comfy, demo, server, store):
+    workflow = demo("flux_seed_hunt", 16)
+    ui_node(workflow, "KSampler")["widgets_values"][1] = "increment"
+    comfy.load(workflow)
+    *_, chosen, _ = (comfy.queue() for _ in range(5))
+    drop(comfy, saved_png(server, chosen), "chosen")
+    comfy.page.evaluate(f"app.graph.findNodesByType('{NODE}')[0].mode = 4")
+    (draft,), (final,) = runs_of(chosen), runs_of(comfy.queue())
+    assert draft["calls_reused"] > 0 == final["calls_reused"]
+    assert final["settings"] == draft["settings"]

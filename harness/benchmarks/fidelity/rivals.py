@@ -1,0 +1,117 @@
+"""The README's plot: Speed Up, core's EasyCache and fewer steps on the real weights."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any, cast
+
+import numpy as np
+from comfy.model_patcher import ModelPatcher
+from comfy_extras.nodes_easycache import EasyCacheNode
+from matplotlib.figure import Figure
+
+from ....cache_backends import similarity
+from ....cache_backends.speed_up.lesson import QUEUES
+from ....nodes.speed_up import SpeedUp
+from ....runtime.methods.timing import Timing
+from ....runtime.sampling.plan import with_method
+from ...console import markdown_table, say
+from ...demo.standins.loaders import with_input_copy
+from ..sampling import temporary_folders
+from .cells import HIGHEST_DB
+from .speed_up import FIRST_SEED, PICTURES, Job, Queue, queue, standard_jobs
+
+FIDELITIES, THRESHOLDS, STEPS = (
+    (40, 35, 30, 25, 20),
+    (0.05, 0.1, 0.2, 0.6, 2.0),
+    (19, 14, 10, 8, 6, 5),
+)
+SPEED_UP = "Speed Up"
+
+
+@dataclass(frozen=True)
+class Point:
+    method: str
+    setting: str
+    less_work: float
+    decibels: list[float]
+
+    @property
+    def tenth_percentile(self) -> float:
+        return float(np.quantile(self.decibels, 0.1))
+
+
+def measure(job: Job, pictures: int = PICTURES) -> Iterator[Point]:
+    """Learns and scores on the seeds that `--speed-up` takes for this job."""
+    subject, seed = job.setting.subject, FIRST_SEED + 100 * job.setting.seed
+    one = replace(subject, latent=subject.latent[:1], text=subject.text[:1])
+
+    def queues(model: ModelPatcher, steps: int = job.setting.steps) -> list[Queue]:
+        own = replace(job, setting=replace(job.setting, steps=steps))
+        timed = with_method(model, Timing())
+        return [queue(own, timed, one, seed + 50 + index) for index in range(pictures)]
+
+    def point(method: str, setting: str, fast: list[Queue]) -> Point:
+        pairs = zip(plain, fast, strict=True)
+        decibels = [
+            min(HIGHEST_DB, similarity.psnr(a.pictures[0], b.pictures[0])) for a, b in pairs
+        ]
+        less_work = sum(each.calls for each in plain) / sum(each.calls for each in fast)
+        return Point(method, setting, less_work, decibels)
+
+    def speed_up(fidelity: float) -> ModelPatcher:
+        return SpeedUp.execute(subject.model, cast(Any, subject), fidelity)[0]
+
+    plain = queues(subject.model)
+    with temporary_folders():
+        for index in range(QUEUES):
+            queue(job, speed_up(job.fidelity), one, seed + index)
+        for fidelity in FIDELITIES:
+            yield point(SPEED_UP, f"fidelity {fidelity}", queues(speed_up(fidelity)))
+    for threshold in THRESHOLDS:
+        cached = EasyCacheNode.execute(with_input_copy(subject.model), threshold, 0.15, 0.95, False)
+        yield point("Core's EasyCache", f"threshold {threshold:g}", queues(cached[0]))
+    for steps in STEPS:
+        yield point("Fewer steps", f"{steps} steps", queues(subject.model, steps))
+
+
+def plot(points: list[Point], title: str) -> Figure:
+    figure = Figure(figsize=(7.5, 4), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for method, marker in zip(dict.fromkeys(each.method for each in points), "os^", strict=True):
+        own = [(each.less_work, each.tenth_percentile) for each in points if each.method == method]
+        width = 2.5 if method == SPEED_UP else 1.2
+        axes.plot(*zip(*own, strict=True), marker=marker, label=method, linewidth=width)
+    for each in points:
+        if each.method == SPEED_UP:
+            place = (each.less_work, each.tenth_percentile)
+            axes.annotate(each.setting, place, (5, 5), textcoords="offset points", fontsize=8)
+    axes.set(
+        xlabel="Times less work", ylabel="PSNR that nine pictures in ten keep (dB)", title=title
+    )
+    axes.margins(0.1)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
+def run_benchmark(path: Path, seed: int) -> None:
+    job, points = standard_jobs(seed)[0], []
+    path.parent.mkdir(parents=True, exist_ok=True)
+    logging.disable(logging.WARNING)
+    say(f"Sampling {PICTURES} plain pictures, and letting Speed Up learn")
+    for each in measure(job):
+        say(f"{each.method}, {each.setting}")
+        points.append(each)
+    logging.disable(logging.NOTSET)
+    rows = [
+        [
+            *(each.method, each.setting, f"{each.less_work:.2f}x"),
+            *(f"{fmean(each.decibels):.1f}", f"{each.tenth_percentile:.1f}"),
+        ]
+        for each in points
+    ]
+    print(markdown_table(["Method", "Setting", "Less work", "Mean", "Tenth percentile"], rows))
+    plot(points, "A small real model (CIFAR-10, 32 px), 28 euler steps").savefig(path)
