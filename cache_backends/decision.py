@@ -14,26 +14,26 @@ Reduce = Callable[[torch.Tensor], torch.Tensor]
 class Reason(str, Enum):
     """Why a call was computed or reused. Reports store the values."""
 
-    BELOW_THRESHOLD = "below_threshold"
-    SCHEDULED_REUSE = "scheduled_reuse"
-    FORECAST = "forecast"
-    BUDGET = "budget"
-    REQUEST_CHANGED = "request_changed"
-    FORECAST_MISSED = "forecast_missed"
-    COMPUTED_LATE = "computed_late"
-    FALLBACK = "fallback"
-    OTHER_CACHE = "other_cache"
+    BELOW_THRESHOLD = "below_threshold"  # It was reused, by its distance.
+    SCHEDULED_REUSE = "scheduled_reuse"  # It was reused, by a static SCM mask.
+    FORECAST = "forecast"  # Auto Cache reused it.
+    BUDGET = "budget"  # Auto Cache computed it, as planned.
+    REQUEST_CHANGED = "request_changed"  # cfg, the conditioning or a patch changed.
+    FORECAST_MISSED = "forecast_missed"  # It was computed, because a forecast failed.
+    COMPUTED_LATE = "computed_late"  # It was skipped, and computed in a later step.
+    FALLBACK = "fallback"  # The sampler left the sigmas that Auto Cache expected.
+    OTHER_CACHE = "other_cache"  # Core's EasyCache or LazyCache reused it.
     ABOVE_THRESHOLD = "above_threshold"
     NO_CACHE = "no_cache"
-    DISABLED = "disabled"
+    DISABLED = "disabled"  # The cache is off, or holds back.
     WARMUP = "warmup"
-    NO_HISTORY = "no_history"
+    NO_HISTORY = "no_history"  # Its stream is new.
     LAST_STEP = "last_step"
     OUTSIDE_WINDOW = "outside_window"
     SCHEDULED_COMPUTE = "scheduled_compute"
     SKIP_LIMIT = "skip_limit"
-    OUT_OF_RANGE = "out_of_range"
-    HOOKS_NOT_CALLED = "hooks_not_called"
+    OUT_OF_RANGE = "out_of_range"  # Its signal is outside the polynomial's range.
+    HOOKS_NOT_CALLED = "hooks_not_called"  # This and the next two are out of the cache's reach.
     OUTSIDE_GUIDER = "outside_guider"
     UNSUPPORTED_MODEL = "unsupported_model"
 

@@ -1,4 +1,4 @@
-"""A profile's entry as its file holds it. docs/report-format.md describes the fields."""
+"""A profile's entry as its file holds it."""
 
 from typing import Annotated
 
@@ -14,10 +14,11 @@ class StoredEntry(BaseModel):
 
     conditions: Conditions
     pictures: Count
-    changes: tuple[NonNegativeInt, ...]
-    runs: tuple[str, ...]
+    changes: tuple[NonNegativeInt, ...]  # At these evaluations cfg, a prompt or a patch changed.
+    runs: tuple[str, ...]  # Each hashes a start latent and its prompts, so none counts twice.
     trials: tuple[Trial, ...]
-    values: list[Count]
+    values: list[Count]  # This and the fields below are those of `PathStatistics`.
+    # Each band has a lower triangle L, row by row, and L times its transpose is its `products`.
     # Rounding a square root leaves a valid matrix of inner products. Rounding that would not.
     roots: list[list[Statistic]]
     deviations: list[Statistic]

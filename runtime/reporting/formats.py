@@ -99,9 +99,12 @@ class RunResult(TimingReport):
 
 
 class Calibration(Header):
-    family: str
+    """A TeaCache polynomial. Its file also has `model_file`, `points` and `relative_error`."""
+
+    family: str  # Another family is refused.
     signal: Annotated[Signal, Field(strict=False)]
-    coefficients: Annotated[list[FiniteFloat], Field(min_length=1)]
+    coefficients: Annotated[list[FiniteFloat], Field(min_length=1)]  # Highest degree first.
+    # The polynomial holds for the signal's changes between these two.
     range: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
 

@@ -1,4 +1,4 @@
-"""The interface of a speed-up. docs/architecture.md shows how to add one."""
+"""The interface of a speed-up. docs/contributing.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A new speed-up and a new family need no change in runtime/. docs/architecture.md shows both."""
+"""A new speed-up and a new family need no change in runtime/."""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The limits in docs/architecture.md that import-linter does not hold."""
+"""The limits on the code and the docs that import-linter does not hold."""
 
 import re
 from collections import Counter
@@ -36,3 +36,15 @@ def test_every_package_is_installed():
         ".".join(path.parent.relative_to(PACK_ROOT).parts) for path in modules(*PACK, "harness")
     }
     assert found <= set(listed)
+
+
+def test_the_docs_are_short_and_their_links_lead_somewhere():
+    pages = [PACK_ROOT / "README.md", *PACK_ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 10_000
+    for page in pages:
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / (name or page.name)
+            assert target.is_file(), link
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+            assert anchor in [title.lower().replace(" ", "-") for title in titles], link

@@ -1,4 +1,4 @@
-"""The example of docs/architecture.md, as a node pack of its own."""
+"""The example of docs/contributing.md, as a node pack of its own."""
 
 from dataclasses import dataclass
 
