@@ -1,7 +1,7 @@
 // "Speed up this workflow": puts Speed Up last on the MODEL of each sampler or guider.
 import { app } from "../../scripts/app.js";
 import { allPaths, idOf, isLink, isOff, pathOf, titleOf, upstream, wouldQueue } from "./prompt.js";
-import { decoderOf, downstream, inputOfType, runningNodes, samplesWithModel, schemaOf } from "./samplers.js";
+import { decoderOf, downstream, inputOfType, inputsOf, runningNodes, samplesWithModel, schemaOf } from "./samplers.js";
 import { SPEED_UP } from "./speed_up.js";
 import { addBeside, asOneChange, boxOf, exposeInput, feed, linkInto, overlap, slotOf, wire } from "./wiring.js";
 
@@ -23,7 +23,9 @@ function modelChain(prompt, id) {
 function taskFor(prompt, id) {
   const [chain, decoder] = [modelChain(prompt, id), decoderOf(prompt, id)];
   const has = (type) => chain.some((key) => prompt[key].class_type === type);
-  if (has(SPEED_UP)) return { id, why: "has Speed Up already" };
+  // An instance of a subgraph that was off the first time has the node, but not yet its VAE.
+  const lacksVae = prompt[chain[0]]?.class_type === SPEED_UP && !prompt[chain[0]].inputs.vae;
+  if (has(SPEED_UP) && !lacksVae) return { id, why: "has Speed Up already", isHarmless: true };
   if (has("SlipstreamLearnProfile")) return { id, why: "is learning a profile, which turns every speed-up off" };
   if (WITHOUT_A_PLAN.includes(prompt[id].inputs.sampler_name)) return { id, why: `uses ${prompt[id].inputs.sampler_name}, whose steps cannot be forecast` };
   if (!decoder) return { id, why: "makes a latent that no VAE decodes, so fidelity cannot be measured" };
@@ -34,7 +36,7 @@ function samplersThatAreOff(prompt) {
   const isSampler = (node) => !node.subgraph && node.inputs?.some(({ type }) => type === "MODEL") && node.outputs?.some(({ type }) => type === "LATENT" || type === "GUIDER");
   const paths = allPaths().filter((path) => isSampler(path.at(-1)) && !(prompt[idOf(path)] && samplesWithModel(prompt[idOf(path)])));
   const why = (path) => (path.some(isOff) ? "is bypassed or muted. Run this again when it is on" : "has no MODEL connected");
-  return paths.map((path) => ({ id: idOf(path), why: why(path) }));
+  return paths.map((path) => ({ id: idOf(path), why: why(path), isHarmless: true }));
 }
 
 /** Samplers that have one source for their MODEL, and one VAE, share a node. */
@@ -86,8 +88,11 @@ function showResults(ids) {
     if (after.some((key) => !key.includes(":") && prompt[key].class_type === REPORT)) continue;
     const [holder] = pathOf(id);
     const isInside = (key) => key.startsWith(`${holder.id}:`);
-    const links = after.flatMap((key) => Object.values(prompt[key].inputs).filter((value) => isLink(value) && after.includes(value[0]) && isInside(value[0])).map((link) => ({ key, link })));
-    const { link } = links.find(({ key }) => !isInside(key)) ?? links.at(-1);
+    const links = after.flatMap((key) => Object.entries(prompt[key].inputs).filter(([, value]) => isLink(value) && after.includes(value[0])).map(([name, link]) => ({ key, name, link })));
+    const results = links.filter(({ link }) => schemaOf(prompt[link[0]]).output?.[link[1]] !== "GUIDER");
+    // Before a switch, a report would make ComfyUI run the branch that was not chosen.
+    const lazy = links.findLast(({ key, name }) => inputsOf(prompt[key])[name]?.[1]?.lazy);
+    const link = lazy ? [lazy.key, 0] : (results.find(({ key, link }) => isInside(link[0]) && !isInside(key)) ?? results.at(-1)).link;
     wire(pathOf(link[0]), link[1], [addBeside(holder, REPORT)], 0);
   }
 }
@@ -124,16 +129,21 @@ export async function speedUpWorkflow(only) {
   // Other packs may add links as a prompt is made, but only those on the page can be edited.
   const prompt = wouldQueue();
   const running = runningNodes(prompt);
-  const isWanted = ({ id }) => !only || downstream(prompt, id, (type) => type === "GUIDER").some((key) => pathOf(key).includes(only));
+  const nodeOf = (id) => pathOf(id).at(-1);
+  const isChosen = (id) => !only || downstream(prompt, id, (type) => type === "GUIDER").some((key) => pathOf(key).includes(only));
   const samplers = Object.keys(prompt).filter((id) => samplesWithModel(prompt[id]));
-  const unused = (id) => ({ id, why: "leads to no output, so it never runs" });
-  const tasks = [...samplers.map((id) => (running.includes(id) ? taskFor(prompt, id) : unused(id))), ...samplersThatAreOff(prompt)].filter(isWanted);
+  const unused = (id) => ({ id, why: "leads to no output, so it never runs", isHarmless: true });
+  const all = [...samplers.map((id) => (running.includes(id) ? taskFor(prompt, id) : unused(id))), ...samplersThatAreOff(prompt)];
+  // The instances of a subgraph share its nodes, so they get Speed Up together or not at all.
+  const instancesOf = ({ id }) => all.filter((other) => nodeOf(other.id) === nodeOf(id));
+  const tasks = all.filter((task) => instancesOf(task).some(({ id }) => isChosen(id)));
   const caches = [...new Set(tasks.flatMap((task) => task.caches ?? []))];
   if (caches.length && !(await mayReplace(caches))) for (const task of tasks) if (task.caches?.length) task.why = "keeps its cache";
+  for (const task of tasks) if (instancesOf(task).some(({ why, isHarmless }) => why && !isHarmless)) task.why ??= "shares its subgraph with a sampler that was left";
   const done = tasks.filter(({ why }) => !why);
   const before = new Set(app.canvas.graph.nodes);
   if (done.length) await asOneChange(() => {
-    for (const id of done.flatMap((task) => task.caches)) pathOf(id).at(-1).mode = BYPASSED;
+    for (const id of done.flatMap((task) => task.caches)) nodeOf(id).mode = BYPASSED;
     const made = new Map();
     const hidden = done.map((task) => insert(prompt, task, made)).filter((path) => path.length > 1);
     showFidelity(hidden);

@@ -36,11 +36,16 @@ function originOf(outer, link) {
   if (!node || node.mode === MUTED) return {};
   const [path, slot] = [[...outer, node], link.origin_slot];
   if (node.mode === BYPASSED) {
-    const fits = (input) => input?.type === node.outputs[slot].type;
+    const fits = (input) => input && LiteGraph.isValidConnection(input.type, node.outputs[slot].type);
     return sourceOf(path, fits(node.inputs[slot]) ? slot : node.inputs.findIndex(fits));
   }
   if (node.subgraph) return originOf(path, node.subgraph.outputs[slot]?.getLinks()[0]);
   if (!node.isVirtualNode) return { link: [idOf(path), slot] };
+  // A Get node of KJNodes may find its Set in an outer graph, and raises an alert if it is asked and finds none.
+  if (node.findSetter && !node.findSetter(node.graph)) return {};
+  const far = node.resolveVirtualOutput?.(slot);
+  const farPath = far && allPaths().find((each) => each.at(-1) === far.node);
+  if (farPath) return originOf(farPath.slice(0, -1), { origin_id: far.node.id, origin_slot: far.slot });
   const passed = node.getInputLink(slot);
   if (!passed) return { widget: node.widgets?.[0] }; // It is a primitive node.
   return passed.originIsIoNode ? sourceOf(outer, passed.origin_slot) : originOf(outer, passed);

@@ -4,11 +4,10 @@ import { isLink, upstream } from "./prompt.js";
 export const schemaOf = (node) => LiteGraph.registered_node_types[node?.class_type]?.nodeData ?? {};
 const gives = (node, ...types) => (schemaOf(node).output ?? []).some((type) => types.includes(type));
 
+export const inputsOf = (node) => ({ ...schemaOf(node).input?.required, ...schemaOf(node).input?.optional });
+
 /** The name of the node's first linked input of this type. */
-export function inputOfType(node, type) {
-  const { required, optional } = schemaOf(node).input ?? {};
-  return Object.entries({ ...required, ...optional }).find(([name, [kind]]) => kind === type && isLink(node.inputs[name]))?.[0];
-}
+export const inputOfType = (node, type) => Object.entries(inputsOf(node)).find(([name, [kind]]) => kind === type && isLink(node.inputs[name]))?.[0];
 
 /** The nodes that lead to an output. ComfyUI runs no other. */
 export function runningNodes(prompt) {
@@ -35,9 +34,13 @@ export function downstream(prompt, id, follows = () => true) {
 /** The `{ id, input }` at which a VAE decodes what this sampler or guider makes. A picture's comes before a sound's. */
 export function decoderOf(prompt, id) {
   const isLatent = (type) => ["LATENT", "GUIDER", "*", "COMFY_MATCHTYPE_V3"].includes(type);
-  const users = downstream(prompt, id, isLatent).filter((key) => inputOfType(prompt[key], "VAE") && !gives(prompt[key], "LATENT", "CONDITIONING"));
+  const users = downstream(prompt, id, isLatent).filter((key) => inputOfType(prompt[key], "VAE") && (gives(prompt[key], "IMAGE") || !gives(prompt[key], "LATENT", "CONDITIONING")));
   const found = users.find((key) => gives(prompt[key], "IMAGE", "VIDEO")) ?? users[0];
-  return found && { id: found, input: inputOfType(prompt[found], "VAE"), givesPictures: gives(prompt[found], "IMAGE", "VIDEO") };
+  const vaeOf = (key) => prompt[key].inputs[inputOfType(prompt[key], "VAE")];
+  // Some packs' samplers hand the VAE on, and taking it from behind the sampler would make a circle.
+  let user = found;
+  while (user && vaeOf(user) && upstream(prompt, [vaeOf(user)[0]]).has(id)) user = vaeOf(user)[0];
+  return user && vaeOf(user) && { id: user, input: inputOfType(prompt[user], "VAE"), givesPictures: gives(prompt[found], "IMAGE", "VIDEO") };
 }
 
 /** Why a node that gives a MODEL has no run in a queue. `cached` holds the nodes that ComfyUI did not run again. */

@@ -31,7 +31,7 @@ def locked(folder: Path) -> Iterator[None]:
 def replace_file(path: Path, text: str) -> None:
     """Writes the whole file or nothing, wherever links lead. The folder must be `locked`."""
     path = path.resolve()
-    partial = path.with_name(".profile.partial")
+    partial = path.with_name(f".{path.stem}.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write(text)

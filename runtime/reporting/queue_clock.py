@@ -1,6 +1,8 @@
 """Times a whole queue by stage, and sends that to the page after each node."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -41,10 +43,23 @@ class QueueClock(ProgressHandler):
         _loaded_before.update(self._held)
 
     def start_handler(self, node_id: str, state: NodeProgressState, prompt_id: str) -> None:
-        node = Graph(get_progress_state().dynprompt).node(node_id)
-        self._enter(_stage_of_class(node["class_type"]))
+        with self._sparing_the_queue():
+            node = Graph(get_progress_state().dynprompt).node(node_id)
+            self._enter(_stage_of_class(node["class_type"]))
 
     def finish_handler(self, node_id: str, state: NodeProgressState, prompt_id: str) -> None:
+        with self._sparing_the_queue():
+            self._finish_node(prompt_id)
+
+    @contextmanager
+    def _sparing_the_queue(self) -> Iterator[None]:
+        """An error in a handler, as over another pack's odd model, would end ComfyUI's thread."""
+        try:
+            yield
+        except Exception:
+            journal.logger.warning("Slipstream could not time a node's stage.", exc_info=True)
+
+    def _finish_node(self, prompt_id: str) -> None:
         self._enter("other")
         held = _bytes_held()
         for (name, size), now in held.items():

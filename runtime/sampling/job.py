@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from comfy.model_patcher import ModelPatcher
 from comfy.samplers import KSAMPLER, CFGGuider
 
 from ..blocks.memory import LatentShapes, MemoryPlan
@@ -89,6 +90,11 @@ class SamplingJob:
         patcher = self.guider.model_patcher
         remote = remote_of(patcher.model)
         return Path(remote.path).name if remote else file_name(patcher)
+
+    @property
+    def patchers(self) -> list[ModelPatcher]:
+        """The guider's models, of which core's DualModelGuider has two."""
+        return [each for each in vars(self.guider).values() if isinstance(each, ModelPatcher)]
 
     @property
     def cfg(self) -> float | None:

@@ -20,7 +20,7 @@ from support.graphs import small_batches
 def server(pytestconfig):
     front_end = pytestconfig.getoption("--front-end")
     arguments = ("--front-end-root", front_end) if front_end else ()
-    packs = (*DEMO_SERVER.packs, PACK_ROOT / "tests" / "support" / "loop_pack")
+    packs = (*DEMO_SERVER.packs, PACK_ROOT / "tests" / "support" / "look_alikes")
     options = replace(DEMO_SERVER, cpu=True, arguments=arguments, packs=packs)
     with suppress(HarnessError):  # the tests that need them ask for `pretrained`
         options = with_pretrained_weights(options)

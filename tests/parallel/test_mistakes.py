@@ -30,6 +30,13 @@ def another_models_prompt(model):
         sample(model, 2, positive=[[text[..., :5], options]])
 
 
+def another_models_negative_prompt(model):
+    """Only the second lane of CFG parallel fails."""
+    ((text, options),) = random_text(1)
+    with pytest.raises(WorkerError, match="Sequence-Parallel Loader: RuntimeError"):
+        sample(model, 2, negative=[[text[..., :5], options]], cfg=3.0)
+
+
 @pytest.mark.parametrize(
     ("mistake", "weights"),
     [
@@ -37,6 +44,7 @@ def another_models_prompt(model):
         (a_truncated_gguf, "replicated"),
         (another_models_prompt, "replicated"),
         (another_models_prompt, "sharded"),
+        (another_models_negative_prompt, "replicated"),
     ],
 )
 def test_a_mistake_costs_no_reload(two, mistake, weights):

@@ -71,7 +71,7 @@ def ended(processes):
 
 
 def in_a_loop(prompt, passes, kind="KSampler", carried="latent_image"):
-    """Puts the node between the two ends of support/loop_pack."""
+    """Puts the node between the two ends of the loop in support/look_alikes."""
     body = node_id(prompt, kind)
     for node in prompt.values():
         node["inputs"] |= {k: ["91", 0] for k, v in node["inputs"].items() if v == [body, 0]}

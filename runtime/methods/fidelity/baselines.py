@@ -60,7 +60,8 @@ def _given(job: SamplingJob) -> list[object]:
     chains = (pair for wrappers in patcher.wrappers.values() for pair in wrappers.items())
     return [
         *(job.noise, job.latent_image, job.mask, job.sigmas),
-        *(job.seed, job.cfg, conds, vars(job.sampler), patcher.patches_uuid),
+        *(job.seed, job.cfg, conds, vars(job.sampler)),
+        [each.patches_uuid for each in job.patchers],
         *(patcher.object_patches, core_caches.without(patcher.model_options)),
         [chain for key, chain in chains if key not in ours],
     ]

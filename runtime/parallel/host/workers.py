@@ -48,6 +48,7 @@ class Workers:
         self._sent: list[Sent] = []  # unanswered or failed
         self._lock = threading.RLock()  # two lanes ask at once, and a finalizer may come between
         self._awaited: set[Future[Any]] = set()  # The threads that wait for these judge them.
+        self._cause = ""
         self._joined: set[Layout] = set()
         self._least_silence = LEAST_SILENCE_AT_START
 
@@ -180,8 +181,9 @@ class Workers:
         return self._stop(f"{self._name(rank)} failed: {first}", node)
 
     def _stop(self, cause: str, node: str | None) -> WorkerError:
+        self._cause = self._cause or cause  # The other lane sees only that its workers have ended.
         self.close()  # the others may be stuck in a collective
         return WorkerError(
-            f"{node or MODEL_LOADER}: {cause.rstrip('.')}. "
+            f"{node or MODEL_LOADER}: {self._cause.rstrip('.')}. "
             "The workers were stopped, and the next prompt starts new ones."
         )

@@ -157,8 +157,10 @@ class Repeater:
         rest.original = sampler.sample
         run = Run(job, methods, None)
         # Other nodes drop their state only here, and this run must not inherit the last one's.
-        job.guider.model_patcher.cleanup()
-        job.guider.model_patcher.pre_run()
+        for patcher in job.patchers:
+            patcher.cleanup()
+        for patcher in job.patchers:
+            patcher.pre_run()
         _rewind_hooks(job.guider)
         with (
             _with_compiler_flag(self._compiler_flag),  # No method that samples again keeps blocks.

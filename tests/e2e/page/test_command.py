@@ -149,3 +149,62 @@ def test_it_says_why_it_leaves_a_sampler(comfy, demo, kind, reason):
     ui_node(workflow, kind)["mode"] = 4
     comfy.load(workflow)
     assert f"Nothing was changed: KSampler {reason}" in comfy.speed_up()
+
+
+TWO_BRANCHES = """() => {
+    const find = (type) => app.graph.findNodesByType(type)[0], add = (type) => {
+        const node = LiteGraph.createNode(type);
+        app.graph.add(node);
+        return node;
+    };
+    const first = app.graph.convertToSubgraph(new Set([find("KSampler")])).node;
+    const [second, choice] = [add(first.type), add("ComfySwitchNode")];
+    first.inputs.forEach((input, slot) => {
+        const link = first.getInputNode(slot) && app.graph.getLink(input.link);
+        if (link) first.getInputNode(slot).connect(link.origin_slot, second, slot);
+    });
+    first.connect(0, choice, "on_false");
+    second.connect(0, choice, "on_true");
+    choice.connect(0, find("VAEDecode"), 0);
+    app.graph.remove(find("SlipstreamTimingReport"));
+    app.graph.remove(find("SlipstreamAutoCache"));
+    const reroute = add("Reroute");
+    find("UNETLoader").connect(0, reroute, 0);
+    reroute.connect(0, find("SlipstreamStepTiming"), 0);
+    reroute.mode = 4;
+    window.branches = [first, second];
+}"""
+
+
+@pytest.mark.parametrize("is_one_off", [False, True])
+def test_every_instance_gets_its_vae_and_only_the_chosen_branch_runs(comfy, demo, is_one_off):
+    comfy.load(demo("flux_auto_cache"))
+    comfy.page.evaluate(TWO_BRANCHES)
+    if is_one_off:
+        comfy.page.evaluate("branches[1].mode = 2")
+        assert "Run this again when it is on" in comfy.speed_up()
+        comfy.page.evaluate("branches[1].mode = 0")
+        comfy.speed_up()
+    else:
+        comfy.choose(comfy.page.evaluate("branches[0].type"), "Speed up only this node")
+    ours = [node for node in comfy.prompt().values() if node["class_type"] == SPEED_UP]
+    assert ["vae" in node["inputs"] for node in ours] == [True, True]
+    entry = comfy.queue()
+    assert len(entry["prompt"][3]["slipstream_speed_up"]) == len(runs_of(entry)) == 1
+
+
+def test_a_vae_that_the_sampler_hands_on_is_taken_from_before_it(comfy, demo):
+    workflow = demo("flux_auto_cache")
+    ui_node(workflow, "SlipstreamAutoCache")["mode"] = 4
+    comfy.load(workflow)
+    comfy.page.evaluate(
+        """() => { const find = (type) => app.graph.findNodesByType(type)[0];
+            const node = LiteGraph.createNode("PassVae");
+            app.graph.add(node);
+            find("KSampler").connect(0, node, "latent");
+            find("DemoVAELoader").connect(0, node, "vae");
+            node.connect(0, find("VAEDecode"), 0);
+            node.connect(1, find("VAEDecode"), 1) }"""
+    )
+    comfy.speed_up()
+    assert runs_of(comfy.queue())[0]["cache"]["name"] == "Speed Up"

@@ -33,7 +33,7 @@ def workflow(demo):
 
 
 def saved_png(server, entry):
-    (file,) = next(output["images"] for output in entry["outputs"].values() if "images" in output)
+    file, *_ = next(output["images"] for output in entry["outputs"].values() if "images" in output)
     return server.client.request("GET", "/view", params=file).content
 
 

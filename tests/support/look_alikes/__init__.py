@@ -1,4 +1,4 @@
-"""A look-alike of newer ComfyUI's Start Loop and End Loop.
+"""Look-alikes of newer ComfyUI's Start Loop and End Loop, and of nodes that hand a VAE on.
 
 As there, the start copies the body for each pass, shows each copy as its original, chains the
 passes, and cuts the links of the end.
@@ -75,4 +75,15 @@ class LoopEnd(Node):
         return (results["last"],)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (LoopStart, LoopResult, LoopEnd)}
+class PassVae(Node):
+    RETURN_TYPES = ("LATENT", "VAE")
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT",), "vae": ("VAE",)}}
+
+    def run(self, latent, vae):
+        return latent, vae
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (LoopStart, LoopResult, LoopEnd, PassVae)}
