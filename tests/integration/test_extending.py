@@ -35,7 +35,11 @@ def test_a_new_speed_up(caplog):
     assert repeated.reused_steps == [2, 5]
     assert repeated.blocks == repeated.run["blocks_run"] == plain.blocks * 2 // 3
     assert 0 < repeated.error(plain) < 0.5
-    assert repeated.run["repeat"] == {"message": "Repeat: repeated 2 steps.", "warning": False}
+    assert repeated.run["repeat"] == {
+        "message": "Repeat: repeated 2 steps.",
+        "warning": False,
+        "warnings": [],
+    }
     assert "Slipstream Repeat: repeated 2 steps." in caplog.text
 
 

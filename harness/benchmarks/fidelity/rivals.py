@@ -87,7 +87,9 @@ def plot(points: list[Point], title: str) -> Figure:
     for each in points:
         if each.method == SPEED_UP:
             place = (each.less_work, each.tenth_percentile)
-            axes.annotate(each.setting, place, (5, 5), textcoords="offset points", fontsize=8)
+            axes.annotate(
+                each.setting, place, (3, 5), textcoords="offset points", size=8, rotation=25
+            )
     axes.set(
         xlabel="Times less work", ylabel="PSNR that nine pictures in ten keep (dB)", title=title
     )

@@ -1,6 +1,8 @@
 """The ranks' process groups: NCCL between GPUs where torch has it, and otherwise gloo."""
 
+import os
 import socket
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -82,7 +84,7 @@ class World:
         count, gloo = len(meeting.addresses), partial(_gloo_on, meeting.addresses[self._rank])
         dist.Backend.register_backend(BOUND_GLOO, gloo, devices=["cpu", "cuda"])
         if meeting.file:
-            self._store = dist.FileStore(meeting.file, count)
+            self._store = dist.FileStore(_as_torch_can_open(meeting.file), count)
         elif self._store is None:
             self._store = dist.TCPStore(meeting.addresses[0], meeting.port)
         with_nccl = self._device.type == "cuda" and has_nccl()
@@ -102,6 +104,14 @@ class World:
             own, _ = dist.new_subgroups_by_enumeration(ranks, COLLECTIVE_TIMEOUT)
             self._groups[key] = cast(Group, own)
         return self._groups.get(key)
+
+
+def _as_torch_can_open(path: str) -> str:
+    """On Windows torch opens no path beyond ASCII, and the temporary folder has the user's name."""
+    if sys.platform != "win32":
+        return path
+    os.chdir(os.path.dirname(path))
+    return os.path.basename(path)
 
 
 def _gloo_on(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
