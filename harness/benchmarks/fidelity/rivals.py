@@ -93,7 +93,7 @@ def plot(points: list[Point], title: str) -> Figure:
     axes.set(
         xlabel="Times less work", ylabel="PSNR that nine pictures in ten keep (dB)", title=title
     )
-    axes.margins(0.1)
+    axes.margins(0.1, 0.16)  # The top label needs room.
     axes.grid(alpha=0.3)
     axes.legend()
     return figure
