@@ -115,14 +115,34 @@ def fidelities(server, prompt):
     return [run["fidelity"] for run in report_of(server.client.execute(prompt, 120))["runs"]]
 
 
-def test_a_lora_that_was_overwritten_and_loaded_again_gets_a_new_plain_run(server, example):
+def on_a_guider_with_two_models(prompt):
+    """Returns the inputs of a node that takes the second model, which makes the negative."""
+    key, second = node_id(prompt, "KSampler"), {"model": [node_id(prompt, "UNETLoader"), 0]}
+    old = prompt[key]["inputs"]
+    guider = {name: old[name] for name in ("model", "positive", "negative")}
+    nodes = {
+        "second": ("SlipstreamStepTiming", second),
+        "guider": ("DualModelGuider", guider | {"model_negative": ["second", 0], "cfg": 2.0}),
+        "noise": ("RandomNoise", {"noise_seed": old["seed"]}),
+        "sampler": ("KSamplerSelect", {"sampler_name": "euler"}),
+        "sigmas": ("BasicScheduler", {**second, "scheduler": "simple", "steps": 16, "denoise": 1}),
+    }
+    parts = {name: [name, 0] for name in ("guider", "noise", "sampler", "sigmas")}
+    nodes[key] = ("SamplerCustomAdvanced", parts | {"latent_image": old["latent_image"]})
+    prompt |= {name: {"class_type": kind, "inputs": it} for name, (kind, it) in nodes.items()}
+    return second
+
+
+@pytest.mark.parametrize("is_second", [False, True])
+def test_an_overwritten_lora_that_was_loaded_again_gets_a_new_plain_run(server, example, is_second):
     prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=505")
     file = server.folder / "models" / "loras" / "mine.safetensors"
     file.parent.mkdir(parents=True, exist_ok=True)
-    cache = prompt[node_id(prompt, AUTO)]["inputs"]
-    inputs = {"model": cache["model"], "lora_name": file.name, "strength_model": 1.0}
+    user = prompt[node_id(prompt, AUTO)]["inputs"]
+    user = on_a_guider_with_two_models(prompt) if is_second else user
+    inputs = {"model": user["model"], "lora_name": file.name, "strength_model": 1.0}
     prompt["lora"] = {"class_type": "LoraLoaderModelOnly", "inputs": inputs}
-    cache["model"] = ["lora", 0]
+    user["model"] = ["lora", 0]
     for seed in (1, 2):
         change = torch.randn(64, 128, generator=torch.Generator().manual_seed(seed)) * 0.03
         save_file({"diffusion_model.final_layer.linear.diff": change}, file)

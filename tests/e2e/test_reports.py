@@ -117,3 +117,11 @@ def test_the_prefix_may_hold_a_date(server, example):
     days.append(date.today())
     expected = [(day.isoformat(), f"at_{day:%y}.{day.month}_00001_.json") for day in days]
     assert (file["subfolder"], file["filename"]) in expected
+
+
+def test_a_model_that_the_queue_s_clock_cannot_read_does_not_end_the_queue(server, example):
+    prompt = example("flux_teacache", "KSampler.steps=2", "KSampler.seed=107")
+    report = report_of(queue(server, prompt | {"odd": {"class_type": "OddModel", "inputs": {}}}))
+    server.client.request("POST", "/free", json={"unload_models": True})
+    assert len(report["runs"]) == 1
+    assert "could not time a node's stage" in server.log()

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import comfy.hooks
@@ -239,3 +240,13 @@ def test_a_command_that_failed_unwatched_fails_the_next_one(two):
     workers.submit(partial(Worker.patch, model=-1, patches={}, compute_dtype=None), 60)
     with pytest.raises(RuntimeError, match="failed: KeyError"):
         workers.run(partial(Worker.end_run, model=-1), 60)
+
+
+def test_both_lanes_name_the_rank_that_failed_first(two):
+    workers = spread("wan", cfg_parallel=True).model.remote.workers
+    workers.run(in_workers.has_process_group, 60)
+    with ThreadPoolExecutor(1) as lane:
+        other = lane.submit(workers.run, in_workers.compute_for_a_minute, 90, [0])
+        with pytest.raises(RuntimeError, match=r"rank 1 \(cpu\) failed: KeyError"):
+            workers.run(partial(Worker.patch, model=-1, patches={}, compute_dtype=None), 60, [1])
+        assert "rank 1 (cpu) failed: KeyError" in str(other.exception())

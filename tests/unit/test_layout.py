@@ -47,4 +47,6 @@ def test_the_docs_are_short_and_their_links_lead_somewhere():
             target = page.parent / (name or page.name)
             assert target.is_file(), link
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
-            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles], link
+            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles], (
+                link
+            )

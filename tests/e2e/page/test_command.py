@@ -208,3 +208,42 @@ def test_a_vae_that_the_sampler_hands_on_is_taken_from_before_it(comfy, demo):
     )
     comfy.speed_up()
     assert runs_of(comfy.queue())[0]["cache"]["name"] == "Speed Up"
+
+
+# As in KJNodes, a Get node finds its Set in its own graph or in an outer one.
+SET_AND_GET = """(isInside) => {
+    class Virtual extends LGraphNode { isVirtualNode = true }
+    LiteGraph.registerNodeType("Set", class extends Virtual {
+        constructor() { super("Set"); this.addInput("value", "*") } });
+    LiteGraph.registerNodeType("Get", class extends Virtual {
+        constructor() { super("Get"); this.addOutput("value", "*") }
+        findSetter() { return app.graph.getNodeById(this.properties.setter) }
+        getInputLink() { return isInside ? null : this.findSetter().getInputLink(0) }
+        resolveVirtualOutput() {
+            const link = this.findSetter().getInputLink(0);
+            if (isInside) return { node: app.graph.getNodeById(link.origin_id), slot: 0 };
+        }
+    });
+    const users = [["KSampler", "model"], ["VAEDecode", "vae"]].flatMap(([type, name]) => {
+        const [user] = app.graph.findNodesByType(type);
+        const [set, get] = ["Set", "Get"].map((kind) => LiteGraph.createNode(kind));
+        for (const node of [set, get]) app.graph.add(node);
+        user.getInputNode(user.findInputSlot(name)).connect(0, set, 0);
+        get.properties.setter = set.id;
+        get.connect(0, user, name);
+        return [user, get];
+    });
+    if (isInside) app.graph.convertToSubgraph(new Set(users));
+}"""
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_model_and_a_vae_that_come_from_get_nodes(comfy, demo, is_inside):
+    workflow = demo("flux_auto_cache")
+    ui_node(workflow, "SlipstreamAutoCache")["mode"] = 4
+    comfy.load(workflow)
+    comfy.page.evaluate(SET_AND_GET, is_inside)
+    before = without_ours(comfy.prompt())
+    comfy.speed_up()
+    assert without_ours(comfy.prompt()) == before
+    assert runs_of(comfy.queue())[0]["cache"]["name"] == "Speed Up"

@@ -1,9 +1,12 @@
-"""Look-alikes of newer ComfyUI's Start Loop and End Loop, and of nodes that hand a VAE on.
+"""Look-alikes of newer ComfyUI's Start Loop and End Loop, and of other packs' odd nodes.
 
 As there, the start copies the body for each pass, shows each copy as its original, chains the
 passes, and cuts the links of the end.
 """
 
+import torch
+from comfy.model_management import load_models_gpu
+from comfy.model_patcher import ModelPatcher
 from comfy_execution.graph_utils import GraphBuilder, is_link
 
 results = {}
@@ -86,4 +89,20 @@ class PassVae(Node):
         return latent, vae
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (LoopStart, LoopResult, LoopEnd, PassVae)}
+class OddModel(Node):
+    """Loads a model whose record of its file is not in core's form."""
+
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {}
+
+    def run(self):
+        model = ModelPatcher(torch.nn.Linear(1, 1), *[torch.device("cpu")] * 2)
+        model.cached_patcher_init = object()
+        load_models_gpu([model])
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}

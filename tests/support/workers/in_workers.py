@@ -1,5 +1,7 @@
 """Commands that look into a worker. It imports this module, so they may be pickled."""
 
+import time
+
 import torch
 import torch.distributed as dist
 
@@ -71,3 +73,7 @@ def gather_as_without_nccl(worker):
 
 def fill_the_device(worker):
     worker._make_room(float("inf"))
+
+
+def compute_for_a_minute(worker):
+    time.sleep(60)
