@@ -134,7 +134,9 @@ def on_a_guider_with_two_models(prompt):
 
 
 @pytest.mark.parametrize("is_second", [False, True])
-def test_an_overwritten_lora_that_was_loaded_again_gets_a_new_plain_run(server, example, is_second):
+def test_an_overwritten_lora_that_was_loaded_again_gets_a_new_plain_run(
+    server, example, tmp_path, is_second
+):
     prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=505")
     file = server.folder / "models" / "loras" / "mine.safetensors"
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -146,10 +148,15 @@ def test_an_overwritten_lora_that_was_loaded_again_gets_a_new_plain_run(server, 
     for seed in (1, 2):
         change = torch.randn(64, 128, generator=torch.Generator().manual_seed(seed)) * 0.03
         save_file({"diffusion_model.final_layer.linear.diff": change}, file)
-        (found,) = fidelities(server, prompt)
-        assert not found["baseline_reused"] and found["psnr"] > 30
         # With another workflow, ComfyUI drops what this one has loaded.
         server.client.execute(example("flux_teacache", "KSampler.steps=1"), 120)
+        result = run_prompt(server.client, prompt, tmp_path / f"new{seed}", every_node=False)
+        found = result["runs"][0]["fidelity"]
+        assert not found["baseline_reused"]
+    run_prompt(server.client, without_lossy(prompt, server.client.object_info), tmp_path / "base")
+    pairs = Comparison(read_result(tmp_path / "base"), read_result(tmp_path / "new2")).pairs
+    true = [pair.psnr for pair in pairs]
+    assert [picture["psnr"] for picture in found["pictures"]] == pytest.approx(true, abs=2e-3)
 
 
 def test_a_prompt_that_comes_out_of_a_loop_has_its_own_plain_run(server, example):

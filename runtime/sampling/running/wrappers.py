@@ -157,9 +157,10 @@ class Repeater:
         rest.original = sampler.sample
         run = Run(job, methods, None)
         # Other nodes drop their state only here, and this run must not inherit the last one's.
-        for patcher in job.patchers:
+        running = [each for each in job.patchers if getattr(each.model, "current_patcher", None)]
+        for patcher in running:
             patcher.cleanup()
-        for patcher in job.patchers:
+        for patcher in reversed(running):  # As in core, the main one starts last.
             patcher.pre_run()
         _rewind_hooks(job.guider)
         with (

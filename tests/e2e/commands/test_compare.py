@@ -52,8 +52,9 @@ def test_the_table_holds_the_runs_own_figures(compare, runs):
     code, text = compare("cached", "--min-speedup", 0.01, "--min-psnr", 20, "--require-skips")
     assert (code, "Every gate passed" in text) == (0, True)
     base, new = (
-        json.loads((runs / n / "run.json").read_bytes())["stages_ms"]["denoising"]
-        for n in ("base", "cached")
+        result["stages_ms"]["denoising"]
+        - sum(result["runs"][0][wait] for wait in ("loading_ms", "warmup_ms", "extra_ms"))
+        for result in (json.loads((runs / n / "run.json").read_bytes()) for n in ("base", "cached"))
     )
     row = next(line for line in text.splitlines() if line.startswith("| Denoising"))
     assert row.replace("|", " ").split()[1:] == [

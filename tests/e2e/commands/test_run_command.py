@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from slipstream.harness.batch import on_ray
+from slipstream.harness.batch.servers import OneServer
+from slipstream.harness.batch.settling import settled
 from slipstream.harness.cli import run_command
 from support.graphs import WORKFLOWS, node_id, offline_comfy_cli, ui_on_demo_models
 
@@ -24,7 +26,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("workflow", EXAMPLES, ids=lambda path: path.stem)
-def test_every_example_runs_and_skips(run_json, workflow):
+def test_every_example_runs_and_skips(run_json, server, example, tmp_path, workflow):
+    settled(OneServer(server.client), example(workflow.stem), 120, tmp_path / "learning")
     code, result = run_json(workflow, "--demo-models")
     assert code == 0, result
     cached = [run for run in result["runs"] if run["cache"]]
