@@ -26,6 +26,7 @@ def comfy(opened, request):
     if is_repeat and not request.config.getoption("--thorough"):
         pytest.skip("runs under Nodes 2.0 with --thorough")
     yield opened
+    opened.close_tab()
     errors, opened.errors[:] = list(opened.errors), []
     assert errors == []
 

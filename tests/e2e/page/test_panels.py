@@ -238,7 +238,9 @@ def test_a_click_and_the_wheel_over_a_chart_with_the_properties_panel_open(comfy
     comfy.load(demo("flux_teacache"))
     comfy.queue()
     toggle = comfy.page.get_by_role("button", name="Toggle properties panel")
-    toggle.first.click()
+    properties = comfy.page.get_by_test_id("properties-panel")
+    if not properties.count():  # Replace Node leaves it open.
+        toggle.first.click()
     try:
         comfy.look_at(REPORT)
         chart = comfy.panel(REPORT)
@@ -246,7 +248,6 @@ def test_a_click_and_the_wheel_over_a_chart_with_the_properties_panel_open(comfy
         chart.click()
         if comfy.vue_nodes:  # where a click on a widget selects nothing
             comfy.page.locator(".lg-node-header").filter(has_text="Timing Report").click()
-        properties = comfy.page.get_by_test_id("properties-panel")
         expect(properties).to_contain_text("filename_prefix")
         expect(properties).not_to_contain_text("slipstream_result")
         comfy.page.wait_for_timeout(500)

@@ -80,7 +80,8 @@ def test_a_graph_that_comfyui_need_not_sample_says_so(comfy, demo):
     workflow = demo("flux_auto_cache", 8)
     for _ in range(2):
         comfy.load(workflow)
-        comfy.queue()
+        entry = comfy.queue()
+    assert runs_of(entry) == []
     expect(comfy.panel(AUTO)).to_contain_text("may have reused an earlier result")
 
 
