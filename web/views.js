@@ -6,7 +6,7 @@ import { keepPlan } from "./speed_up.js";
 
 const CHANGES = {
   settings: "From other settings: the workflow has changed since. Queue it again.",
-  seed: "From the last run, which had another seed.",
+  seed: "From the last queue. The seed has changed since.",
 };
 const enteredBy = new Map(); // For each subgraph's id, it has the id of the node that the user opened.
 

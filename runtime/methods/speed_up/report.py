@@ -154,7 +154,7 @@ def _learning_notes(outcome: Outcome, stage: PlanStage, chooser: Chooser) -> lis
 def _sampling_notes(
     outcome: Outcome, stage: PlanStage, chooser: Chooser, estimate: float | None, timeline: Timeline
 ) -> list[Note]:
-    asked = f"{outcome.fidelity:g} dB is {meaning_of(outcome.fidelity)}."
+    asked = f"You asked for at least {outcome.fidelity:g} dB: {meaning_of(outcome.fidelity)}."
     if stage.kind == "plain" and stage.run:
         return [Note("it gave the plain picture, as it did while learning. Change the seed.")]
     if stage.kind == "plain":

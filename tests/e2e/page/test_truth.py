@@ -108,7 +108,7 @@ def test_an_earlier_picture_or_the_template_again_shows_no_numbers(comfy, demo, 
         next(o for o in outputs if "images" in o)["images"][0], tmp_path / "a.png"
     )
     comfy.queue()
-    expect(comfy.panel(AUTO)).to_contain_text("which had another seed")
+    expect(comfy.panel(AUTO)).to_contain_text("The seed has changed since")
     first = comfy.tab()
     comfy.page.set_input_files("#comfy-file-input", tmp_path / "a.png")
     comfy.page.wait_for_function("app.extensionManager.workflow.activeWorkflow.filename == 'a'")
