@@ -6,7 +6,7 @@ The jobs sample in lockstep, one step each in turn, so that all of them meet the
 import random
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from threading import Semaphore
 from typing import Any
 
@@ -20,7 +20,7 @@ class _Turns:
 
     def __init__(self, job: Job, threads: ThreadPoolExecutor, wait: Callable[[], None]) -> None:
         self.laps: list[float] = []
-        self.finished = False
+        self.finished = self._is_cancelled = False
         self._go, self._paused, self._wait = Semaphore(0), Semaphore(0), wait
         self.result = threads.submit(self._run, job)
 
@@ -38,6 +38,8 @@ class _Turns:
 
     def _begin_lap(self) -> None:
         self._go.acquire()
+        if self._is_cancelled:
+            raise CancelledError
         self._started = time.perf_counter()
 
     def _end_lap(self) -> None:
@@ -48,6 +50,10 @@ class _Turns:
     def take_turn(self) -> None:
         self._go.release()
         self._paused.acquire()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._go.release()
 
 
 def speedups(jobs: Mapping[str, Job], rounds: int, wait: Callable[[], None]) -> dict[str, float]:
@@ -61,9 +67,13 @@ def speedups(jobs: Mapping[str, Job], rounds: int, wait: Callable[[], None]) -> 
     for _ in range(rounds):
         with ThreadPoolExecutor(len(jobs)) as threads:
             runs = {name: _Turns(job, threads, wait) for name, job in jobs.items()}
-            while pending := [run for run in runs.values() if not run.finished]:
-                for run in order.sample(pending, len(pending)):
-                    run.take_turn()
+            try:
+                while pending := [run for run in runs.values() if not run.finished]:
+                    for run in order.sample(pending, len(pending)):
+                        run.take_turn()
+            finally:  # After Ctrl+C, the threads would wait for their turns for ever.
+                for run in runs.values():
+                    run.cancel()
         for name, run in runs.items():
             run.result.result()
             laps[name].append(run.laps)
