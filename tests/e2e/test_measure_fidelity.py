@@ -153,6 +153,7 @@ def test_an_overwritten_lora_that_was_loaded_again_gets_a_new_plain_run(
         result = run_prompt(server.client, prompt, tmp_path / f"new{seed}", every_node=False)
         found = result["runs"][0]["fidelity"]
         assert not found["baseline_reused"]
+        assert is_second or found["psnr"] > 30  # At that guider's cfg, the true figure is lower.
     run_prompt(server.client, without_lossy(prompt, server.client.object_info), tmp_path / "base")
     pairs = Comparison(read_result(tmp_path / "base"), read_result(tmp_path / "new2")).pairs
     true = [pair.psnr for pair in pairs]
