@@ -23,6 +23,13 @@ def psnr(plain: np.ndarray, fast: np.ndarray) -> float:
     return 10 * math.log10(255**2 * plain.size / squares) if squares else math.inf
 
 
+def detail(videos: np.ndarray) -> float:
+    """Returns the spread of the Laplacian, which falls as pictures blur. It takes a batch."""
+    frames = (frame.astype(np.int16) for video in videos for frame in video)
+    bends = (np.diff(f, 2, 0)[:, 1:-1] + np.diff(f, 2, 1)[1:-1] for f in frames)
+    return math.sqrt(np.mean([each.var(dtype=np.float32) if each.size else 0 for each in bends]))
+
+
 def ssim(
     plain: np.ndarray, fast: np.ndarray, after_frame: Callable[[], None] = lambda: None
 ) -> float | None:

@@ -3,7 +3,7 @@ from comfy.sd import VAE
 from comfy_api.latest import io
 
 from ..runtime.methods.cache import with_cache
-from ..runtime.methods.speed_up import plans
+from ..runtime.methods.speed_up import plans, publishing
 from ..runtime.methods.speed_up.identity import weights_of
 from ..runtime.methods.speed_up.method import SpeedUpConfig, SpeedUpMethod
 from ..runtime.methods.speed_up.report import MEANINGS
@@ -13,14 +13,14 @@ from .inputs import CACHE_WORDS, CATEGORY, model_input
 class SpeedUp(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        meanings = " ".join(f"{least} is {words}." for least, words in MEANINGS[:-1])
+        meanings = " ".join(f"{least} is {words}." for least, words in MEANINGS.items())
         return io.Schema(
             node_id=plans.NODE,
             display_name="Speed Up",
             category=CATEGORY,
             search_aliases=["speed up", "faster", "fast", *CACHE_WORDS],
             description="Samples as fast as it can while nine pictures in ten stay as close to the "
-            "plain one as you ask. It learns your model by itself, in about three queues.",
+            "plain one as you ask. It learns your model as you work, and keeps checking.",
             inputs=[
                 model_input(SpeedUpMethod, "Any model, after its LoRAs."),
                 io.Vae.Input("vae", tooltip="The VAE that decodes this model's pictures."),
@@ -45,9 +45,15 @@ class SpeedUp(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: object) -> str:
+        publishing.carry_cached_stages()  # ComfyUI asks for fingerprints before it runs any node.
+        return ""
+
+    @classmethod
     def execute(
         cls, model: ModelPatcher, vae: VAE, fidelity: float = SpeedUpConfig.fidelity, plan: str = ""
     ) -> io.NodeOutput:
+        plan = getattr(plan, "given", plan)  # The queue's own plan may be in the prompt by now.
         config, is_pinned = SpeedUpConfig(fidelity), plan.lstrip().startswith(plans.PINNED)
-        method = SpeedUpMethod(config, vae, weights_of(model), plans.stages_in(plan), is_pinned)
+        method = SpeedUpMethod(config, vae, weights_of(model), plans.parts_in(plan), is_pinned)
         return io.NodeOutput(with_cache(model, method))

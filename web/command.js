@@ -117,7 +117,7 @@ async function mayReplace(caches) {
 function tell(done, left) {
   const reasons = Map.groupBy(left, ({ why }) => why);
   const lines = [...reasons].map(([why, tasks]) => `${tasks.map(({ id }) => titleOf(id)).join(", ")} ${why}.`);
-  if (done.length) lines.unshift(`Speed Up is on ${done.map(({ id }) => titleOf(id)).join(", ")}. It learns the model in about three queues with new seeds, and is faster from then on.`);
+  if (done.length) lines.unshift(`Speed Up is on ${done.map(({ id }) => titleOf(id)).join(", ")}. It learns the model as you queue new seeds, and says what it has saved.`);
   if (done.some(({ decoder }) => !decoder.givesPictures)) lines.push("Where there is no picture, fidelity is measured on the latent.");
   if (!lines.length) lines.push("This workflow has no sampler that takes a MODEL.");
   const summary = done.length ? "Speed Up was added" : "Nothing was changed";

@@ -23,7 +23,7 @@ export function keepPlan(node, runs) {
   const run = node.type === SPEED_UP && runs.findLast((each) => each.cache?.plan);
   if (!run || kept.has(run) || String(planOf(node).value).trim().startsWith("pinned:")) return;
   kept.add(run);
-  setPlan(node, run.cache.plan.replace("pinned:", "carried:"));
+  setPlan(node, run.cache.carried_plan);
 }
 
 /** Resolves to the curves of the plan that the node holds, as after a reload. */

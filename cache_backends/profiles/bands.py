@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 
 SAMPLE_SIZE = 32768  # This many of a band's values stand for it in inner products.
+HIGHEST_DB = 80.0  # It stands for equal latents.
 
 
 class Bands:
@@ -32,6 +33,14 @@ class Bands:
         """Returns each track as (batch, channels and frames, values)."""
         pieces = x.flatten(1).split(self._sizes, dim=1)
         return [piece.reshape(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
+
+    def psnrs(self, plain: torch.Tensor, fast: torch.Tensor) -> torch.Tensor:
+        """Returns PSNRs of the latent against each picture's own range, as (tracks, pictures)."""
+        figures = []
+        for wanted, found in zip(self.tracks(plain), self.tracks(fast), strict=True):
+            peak = wanted.amax((1, 2)) - wanted.amin((1, 2))
+            figures.append(10 * (peak**2 / (found - wanted).square().mean((1, 2))).log10())
+        return torch.stack(figures).nan_to_num(HIGHEST_DB).clamp(0, HIGHEST_DB)
 
     def split(self, x: torch.Tensor) -> list[torch.Tensor]:
         bands = []

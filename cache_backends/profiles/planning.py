@@ -64,7 +64,7 @@ class Planner:
         changes: tuple[int, ...] = (),
     ) -> None:
         """At `changes` and at restarts the model is asked something new, so those are real."""
-        self.evaluations, smooth = len(schedule), statistics.without_noise()
+        self.evaluations, smooth = len(schedule), statistics.plus_noise(-1)
         self._required = np.array(sorted({0, *changes, *schedule.restarts}))
         is_fine = not changes and len(schedule) <= MOST_TO_REFINE and can_refine(schedule)
         extra = np.arange(DIVISIONS * (len(schedule) - 1)) / DIVISIONS if is_fine else np.zeros(0)

@@ -1,14 +1,12 @@
-"""Step policies that watch a plain run, and then fast runs of the same picture."""
+"""Records the real evaluations of several runs of one picture, and makes statistics of them."""
 
-import hashlib
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from ..auto.debt import weighted_sum
-from ..auto.own_sigmas import lagrange
+from ..auto.own_sigmas import is_falling, lagrange
 from ..auto.policy import EvaluationSchedule, Request, StepPolicy
 from ..decision import Decision, Reason
 from .bands import Bands
@@ -20,127 +18,110 @@ NUDGE = 1e-4
 
 @dataclass(frozen=True)
 class EvaluationSample:
-    """A few values of each band of one evaluation, kept on the CPU."""
+    """A few values of each band of one real evaluation, kept on the CPU."""
 
+    index: int  # The sampler was at this evaluation.
+    time: float
     latent: list[torch.Tensor]
     velocity: list[torch.Tensor]  # Each has the shape (parts, values).
 
-    @classmethod
-    def of(
-        cls, of_bands: Bands, sigma: float, scale: float, x: torch.Tensor, answer: torch.Tensor
-    ) -> "EvaluationSample":
-        bands = of_bands.sample([x / scale, *(x - scale * answer) / sigma])
-        return cls([band[0] for band in bands], [band[1:] for band in bands])
+
+class TooCostly(Exception):
+    """A run has asked for more evaluations than it was allowed."""
 
 
-class PathRecorder:
-    """Computes every evaluation, and changes none."""
+class Recorder:
+    """Wraps a policy, and changes none of its answers. With no policy, every evaluation is real."""
 
-    def __init__(self, schedule: EvaluationSchedule, bands: Bands) -> None:
-        self.schedule, self.bands = schedule, bands
+    def __init__(
+        self, policy: StepPolicy | None, schedule: EvaluationSchedule, bands: Bands
+    ) -> None:
         self.samples: list[EvaluationSample] = []
         self.changes: list[int] = []  # At these, cfg, the conditioning or a patch changed.
+        self.most = np.inf  # It raises `TooCostly` rather than compute more.
+        # With its first latent nudged, a run differs there by two draws of the model's own noise.
+        self.nudges = False
+        self.schedule, self.bands, self.asked, self._policy = schedule, bands, 0, policy
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        index, given = len(self.samples), x.clone()  # Another node may write to its input.
-        answer = request.compute(x)
-        if request.has_changed:
-            self.changes.append(index)
+        index, self.asked = self.asked, self.asked + 1
         sigma, scale = float(self.schedule.sigmas[index]), float(self.schedule.scales[index])
-        self.samples.append(EvaluationSample.of(self.bands, sigma, scale, given, answer))
-        return answer, Decision(Reason.NO_CACHE)
+        watched = _Watched(request, self, index, sigma, scale)
+        if self._policy is None:
+            answer = watched.compute(x), Decision(Reason.NO_CACHE)
+        else:
+            answer = self._policy.predict(x, watched)
+        self.changes += [index] * request.has_changed
+        return answer
 
-    def sample_at(self, index: int, time: float) -> EvaluationSample:
-        """Returns an evaluation's sample or, at a time just before it, an interpolated one."""
-        if math.isclose(time, self.schedule.times[index], rel_tol=1e-6):
-            return self.samples[index]
-        near = slice(max(0, index - 2), index + 2)
-        weights, samples = lagrange(self.schedule.times[near], time), self.samples[near]
-        latent, velocity = (
-            [weighted_sum(weights, band) for band in zip(*tensors, strict=True)]
-            for tensors in ([s.latent for s in samples], [s.velocity for s in samples])
-        )
-        return EvaluationSample(latent, velocity)
+    def computed(self, watched: "_Watched", x: torch.Tensor) -> torch.Tensor:
+        if len(self.samples) >= self.most:
+            raise TooCostly
+        x = x * (1 + NUDGE) if self.nudges and not self.samples else x
+        given = x / watched.scale  # Another node may write to its input.
+        answer, time = watched.request.compute(x), watched.sigma / watched.scale
+        bands = self.bands.sample([given, *(given - answer) / time])
+        latent, velocity = [band[0] for band in bands], [band[1:] for band in bands]
+        self.samples.append(EvaluationSample(watched.index, time, latent, velocity))
+        return answer
 
-    def no_deviations(self) -> np.ndarray:
-        return np.zeros((3, len(self.bands), len(self.samples[0].velocity[0]), len(self.samples)))
+    def forget_policy(self) -> None:
+        self._policy = None
 
-    def statistics(self, pictures: int) -> PathStatistics:
+    def statistics(
+        self, trials: list["Recorder"], pictures: int, roughness: np.ndarray | None
+    ) -> PathStatistics | None:
+        """Takes this run as the path. Gives None if it has gaps that cannot be interpolated."""
+        times, is_whole = np.array([each.time for each in self.samples]), self._is_whole()
+        if not is_whole and (self.changes or self.schedule.restarts or not is_falling(times)):
+            return None
         paths = []
         for band, start in enumerate(self.samples[0].latent):
             velocities = torch.stack([sample.velocity[band] for sample in self.samples], dim=1)
             paths.append(torch.cat([start[None], velocities.flatten(0, 1)]).double())
         products = np.stack([(path @ path.T).numpy() / path.shape[1] for path in paths])
-        values = np.array([path.shape[1] for path in paths])
-        return PathStatistics(pictures, values, pictures * products, self.no_deviations())
+        shape = (3, len(self.bands), len(self.samples[0].velocity[0]))
+        deviations = np.zeros((*shape, len(self.schedule)))
+        for trial in trials:
+            for sample in trial.samples[not trial.nudges :]:
+                (ee, de, dd), energy = self._deviation(sample)
+                explained = de[:, 0] ** 2 / (ee[:, 0] + 1e-30)
+                if sample is trial.samples[0]:  # A nudge says nothing of a real error's effect.
+                    roughness = (dd[:, 0] - explained).clip(min=0) / (2 * energy + 1e-30)
+                    continue
+                noise = 0 if roughness is None else 2 * roughness * energy
+                dd[:, 0] = np.maximum(dd[:, 0] - noise, explained)
+                deviations[..., sample.index] += pictures * np.stack([ee, de, dd])
+        values, none = np.array([p.shape[1] for p in paths]), np.zeros((*shape, len(times)))
+        found = PathStatistics(pictures, values, pictures * products, none, roughness)
+        if not is_whole:
+            found = found.plus_noise(-1).at_times(times, self.schedule.times).plus_noise(1)
+        return replace(found, deviations=deviations)
 
-    def result_hash(self) -> str:
-        """Tells this picture from any other. Nothing of it can be had back."""
-        return (
-            hashlib.sha256(self.samples[-1].latent[0].numpy().tobytes()).hexdigest()[:16]
-            if self.samples
-            else ""
-        )
+    def _is_whole(self) -> bool:
+        return [each.index for each in self.samples] == list(range(len(self.schedule)))
 
-    def energy(self, index: int) -> float:
-        """Returns the mean square of a velocity's detail, which the roughness is a share of."""
-        return float(self.samples[index].velocity[0][0].square().mean())
-
-
-class TooCostly(Exception):
-    """A fast run has asked for more evaluations than it was allowed."""
-
-
-class DeviationRecorder:
-    """Wraps a fast run's policy, and records how far its real evaluations are off the path.
-
-    If the model's `roughness` is not known, the first evaluation measures it. Its latent is nudged,
-    so that the velocity differs from the plain run's by two draws of the model's own noise.
-    """
-
-    def __init__(
-        self, policy: StepPolicy, plain: PathRecorder, roughness: np.ndarray | None, most: float
-    ) -> None:
-        self.count, self._most = 0, most
-        self._policy, self._plain, self._index = policy, plain, 0
-        self.deviations, self.roughness = plain.no_deviations(), roughness
-
-    def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        self._index += 1
-        index, schedule = self._index - 1, self._plain.schedule
-        sigma, scale = float(schedule.sigmas[index]), float(schedule.scales[index])
-        return self._policy.predict(x, _Watched(request, self, index, sigma, scale))
-
-    def computed(self, watched: "_Watched", x: torch.Tensor) -> torch.Tensor:
-        plain, index = self._plain, watched.index
-        if self.count >= self._most:
-            raise TooCostly
-        self.count += 1
-        x = x * (1 + NUDGE) if self.roughness is None else x
-        answer = watched.request.compute(x.clone())
-        own = EvaluationSample.of(plain.bands, watched.sigma, watched.scale, x, answer)
-        wanted = plain.sample_at(index, watched.sigma / watched.scale)
-        for band in range(len(plain.bands)):
-            d = (own.velocity[band] - wanted.velocity[band]).double()
+    def _deviation(self, own: EvaluationSample) -> tuple[np.ndarray, float]:
+        """Returns e.e, d.e and d.d as (3, bands, parts), and the mean square of the detail."""
+        near = [s for s in self.samples if s.index == own.index and np.isclose(s.time, own.time)]
+        by_time = {round(each.time, 6): each for each in self.samples}
+        near = near or sorted(by_time.values(), key=lambda each: abs(each.time - own.time))[:4]
+        weights, products = lagrange(np.array([each.time for each in near]), own.time), []
+        for band in range(len(self.bands)):
+            d = own.velocity[band] - weighted_sum(weights, (each.velocity[band] for each in near))
+            e = own.latent[band] - weighted_sum(weights, (each.latent[band] for each in near))
+            d, e = d.double(), e.double().expand_as(d)
             d[1:] -= d[0]
-            e = (own.latent[band] - wanted.latent[band]).double().expand_as(d)
-            self.deviations[:, band, :, index] = torch.stack([e * e, d * e, d * d]).mean(-1).numpy()
-        ee, de, dd = self.deviations[..., 0, index]
-        explained = de**2 / (ee + 1e-30)
-        if self.roughness is None:
-            self.roughness = (dd - explained).clip(min=0) / (2 * plain.energy(index) + 1e-30)
-        dd[:] = np.maximum(dd - 2 * self.roughness * plain.energy(index), explained)
-        if index == 0:  # A nudge says nothing of how the model answers a real error.
-            self.deviations[..., 0] = 0
-        return answer
+            products.append(torch.stack([e * e, d * e, d * d]).mean(-1).numpy())
+        return np.stack(products, 1), float(near[0].velocity[0][0].square().mean())
 
 
 @dataclass
 class _Watched:
-    """A request whose answers a `DeviationRecorder` sees."""
+    """A request whose answers a `Recorder` sees."""
 
     request: Request
-    recorder: DeviationRecorder
+    recorder: Recorder
     index: int
     sigma: float
     scale: float

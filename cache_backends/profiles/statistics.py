@@ -43,13 +43,12 @@ class PathStatistics:
         energies = self.products[0].diagonal()[1 : 1 + self.deviations.shape[-1]] / self.pictures
         return np.outer(0 * self.values if self.roughness is None else self.roughness, energies)
 
-    def without_noise(self) -> "PathStatistics":
-        """The parts of a velocity are taken to share their noise."""
+    def plus_noise(self, sign: int) -> "PathStatistics":
+        """Adds the model's own noise to the path, or takes it out. A velocity's parts share it."""
         same = np.kron(np.ones([self.deviations.shape[2]] * 2), np.eye(self.deviations.shape[3]))
         noise = np.tile(self.noise(), self.deviations.shape[2])[..., None] * same
-        return replace(
-            self, products=self.products - self.pictures * np.pad(noise, ((0, 0), (1, 0), (1, 0)))
-        )
+        noise = sign * self.pictures * np.pad(noise, ((0, 0), (1, 0), (1, 0)))
+        return replace(self, products=self.products + noise)
 
     def covariances(self) -> np.ndarray:
         result = self.products / self.pictures
@@ -70,6 +69,12 @@ class PathStatistics:
         mean = (de / size) @ kernel / weight
         square = ((dd / size**2) @ kernel + prior * UNMEASURED_SPREAD) / weight
         return mean * size, (square - mean**2).clip(min=0) * size**2
+
+    def started_at(self, own: np.ndarray, time: float) -> "PathStatistics":
+        """Moves the start latent along the path to a later time, by euler's steps."""
+        move = np.eye(self.products.shape[1])
+        move[0, 1 : len(own)] = np.diff(own.clip(min=time))
+        return replace(self, products=move @ self.products @ move.T)
 
     def at_times(self, own: np.ndarray, wanted: np.ndarray) -> "PathStatistics":
         """Interpolates the statistics to a nearby schedule. Both lists of times must fall."""

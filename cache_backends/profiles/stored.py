@@ -1,22 +1,25 @@
 """A profile's entry as its file holds it."""
 
+import hashlib
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
-from .profile import Conditions, Count, Entry, Statistic, Trial
+from .profile import Conditions, Count, Entry, Statistic
 from .statistics import PathStatistics, square_root
+
+LARGEST_ROOT = 1e6
 
 
 class StoredEntry(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, frozen=True)
 
     conditions: Conditions
     pictures: Count
     changes: tuple[NonNegativeInt, ...]  # At these evaluations cfg, a prompt or a patch changed.
     runs: tuple[str, ...]  # Each hashes a start latent and its prompts, so none counts twice.
-    trials: tuple[Trial, ...]
     values: list[Count]  # This and the fields below are those of `PathStatistics`.
     # Each band has a lower triangle L, row by row, and L times its transpose is its `products`.
     # Rounding a square root leaves a valid matrix of inner products. Rounding that would not.
@@ -29,15 +32,27 @@ class StoredEntry(BaseModel):
         bands, count = self.conditions.bands, self.conditions.parts * len(self.conditions.times)
         sizes = (len(self.values), len(self.roots), set(map(len, self.roots)), len(self.deviations))
         wanted = (bands, bands, {(count + 1) * (count + 2) // 2}, 3 * bands * count)
-        if sizes != wanted or len(self.roughness or self.values) != bands:
+        if sizes != wanted or (self.roughness is not None and len(self.roughness) != bands):
             raise ValueError("its lists are not as long as its conditions say")
+        if any(index >= len(self.conditions.times) for index in self.changes):
+            raise ValueError("its changes lie beyond its evaluations")
+        if max(abs(value) for root in self.roots for value in root) > LARGEST_ROOT * abs(
+            self.roots[0][0]
+        ):
+            raise ValueError("its roots say that the start latent was next to nothing")
         if min(self.deviations[: bands * count]) < 0:
             raise ValueError("its deviations hold a negative square")
-        if any(abs(root[0]) < 1e-9 for root in self.roots[:1]):
-            raise ValueError("its roots say that the start latent was zero")
         if not any(any(root[1:]) for root in self.roots):
             raise ValueError("its roots say that every answer of the model was zero")
         return self
+
+    @cached_property
+    def name(self) -> str:
+        """A recipe names the entry that it follows by this hash."""
+        numbers = np.concatenate([*self.roots, self.deviations, self.roughness or []]).tobytes()
+        return hashlib.sha256(numbers + repr((self.conditions, self.changes)).encode()).hexdigest()[
+            :12
+        ]
 
     @classmethod
     def of(cls, entry: Entry) -> "StoredEntry":
@@ -63,7 +78,7 @@ class StoredEntry(BaseModel):
         statistics = PathStatistics(
             self.pictures, values, products, deviations, roughness if self.roughness else None
         )
-        return Entry(self.conditions, statistics, self.changes, self.runs, self.trials)
+        return Entry(self.conditions, statistics, self.changes, self.runs)
 
 
 def _rounded(values: np.ndarray) -> list[float]:

@@ -14,7 +14,7 @@ from ...cache_backends.teacache import TeaCacheConfig
 from ...nodes.auto_cache import ApplyAutoCache
 from ...nodes.learn_profile import LearnProfile
 from ...runtime.devices import Clock, name_of
-from ...runtime.methods.auto_cache.method import AutoCacheMethod
+from ...runtime.methods.auto_cache import AutoCacheMethod
 from ...runtime.methods.cache import with_cache
 from ...runtime.methods.cache_dit import CacheDiTMethod
 from ...runtime.methods.teacache import TeaCacheMethod

@@ -105,7 +105,7 @@ def execute(flags: argparse.Namespace) -> int:
         if flags.model:
             given = (flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness)
             settings = grid.Axes.chosen(*given).draw(flags.settings, flags.seed)
-            jobs = [speed_up.Job(setting, 30) for setting in settings]
+            jobs = speed_up.drawn_jobs(settings)
         return int(not speed_up.run_benchmark(jobs))
     if flags.fidelity:
         from ..benchmarks.fidelity import grid

@@ -57,7 +57,7 @@ def execute(flags: argparse.Namespace) -> int:
     with connected(flags) as client:
         # Measure Fidelity would sample twice on one side only.
         new = bypassed(prepared(flags, workflow, client), [MEASURE])
-        new = settled(OneServer(client), new, flags.timeout, folder / LEARNING)
+        new = settled(OneServer(client), new, flags.timeout, folder / LEARNING).pinned
         base = bypassed(prepared(flags, other, client), [MEASURE]) if other else _plain(new, client)
         if base == new:
             raise HarnessError(

@@ -72,7 +72,7 @@ def _run_many(flags: argparse.Namespace) -> int:
         prompts = {path: _prompt(flags, each, servers) for path, each in workflows.items()}
         # What one workflow has learned helps the next, so their order must not be the user's.
         for path in sorted(prompts, key=lambda path: hash_of(prompts[path])):
-            prompts[path] = settled(servers, prompts[path], flags.timeout, folder / LEARNING)
+            prompts[path] = settled(servers, prompts[path], flags.timeout, folder / LEARNING).pinned
         runs = planned(prompts, flags.seeds, flags.timeout, flags.warmup, folder)
         say(f"{len(runs)} runs. To resume them, give --output {folder}")
         errors = run_all(servers, runs)

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ...cache_backends.speed_up.lesson import QUEUES
 from ...runtime.reporting.ratios import doubt_about, sampling_ms
 from ..api.client import Client, Prompt
-from ..batch.servers import OneServer
-from ..batch.settling import LEARNING, settled
+from ..batch.settling import with_plan
 from ..console import markdown_table, say
 from ..graphs.edits import overridden, without_lossy
 from ..host import PACK_ROOT
 from ..media.fidelity import psnr, result_frames
-from ..runner import DEFAULT_TIMEOUT, run_prompt, work
+from ..runner import run_prompt, work
 from ..tune.variants import Variant, applied
 from ..workflow import read_workflow, to_prompt
+from .first_queues import QUEUES, FirstQueue, first_queues, first_queues_table
 from .pretrained import CREDIT
 from .swap import on_demo_models
 
@@ -28,6 +27,7 @@ class Case:
     workflow: str
     pretrained: str | None = None
     overrides: tuple[str, ...] = ()
+    queues: int = QUEUES  # On the real weights, Speed Up first makes these from nothing.
 
     @property
     def name(self) -> str:
@@ -41,7 +41,7 @@ class Case:
         return f"{self.workflow} (weights: {self.weights})"
 
 
-REAL_CASES = [Case("flux_speed_up", "flow", ("EmptySD3LatentImage.batch_size=4",))]
+REAL_CASES = [Case("flux_speed_up", "flow", ("EmptySD3LatentImage.batch_size=3",))]
 THRESHOLDS, THRESHOLDS_TRIED = (0.05, 3.0), 4  # EasyCache's is searched for between these.
 TINY_CASES = [
     Case(name) for name in ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")
@@ -67,6 +67,7 @@ class Comparison:
     cached: Side
     fewer_steps: Side  # the fewest that do at least the cached side's work
     easycache: Side | None  # It is Speed Up's rival, and has the nearest such work.
+    first: list[FirstQueue]
 
     @property
     def speedup(self) -> float:
@@ -87,8 +88,11 @@ def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Compa
     cached = on_demo_models(to_prompt(workflow, info), case.pretrained)
     cached = overridden(cached, case.overrides, info)
     plain = without_lossy(cached, info)
-    one_picture = overridden(cached, [f"{_latent_node(cached)}.batch_size=1"], info)
-    settled(OneServer(client), one_picture, DEFAULT_TIMEOUT, folder / LEARNING)
+    first = []
+    if case.pretrained:
+        one_picture = overridden(cached, [f"{_latent_node(cached)}.batch_size=1"], info)
+        first = first_queues(client, one_picture, folder, case.queues)
+        cached = with_plan(cached, first[-1].report["plan"])
     prompts = {"uncached": plain, "cached": cached}
     # The real weights take long enough to be timed once.
     uncached, fast = _sides(client, prompts, folder, 1 if case.pretrained else rounds)
@@ -97,7 +101,7 @@ def compare_case(client: Client, case: Case, folder: Path, rounds: int) -> Compa
     text = next(node["inputs"]["text"] for node in cached.values() if "text" in node["inputs"])
     (fewer_steps,) = _sides(client, fewer, folder, 1)
     easycache = _easycache(client, plain, folder, fast.work) if case.pretrained else None
-    return Comparison(case, text, uncached, fast, fewer_steps, easycache)
+    return Comparison(case, text, uncached, fast, fewer_steps, easycache, first)
 
 
 def _latent_node(prompt: Prompt) -> str:
@@ -154,11 +158,13 @@ def table(comparisons: list[Comparison], rounds: int) -> str:
     has_real = any(c.case.pretrained for c in comparisons)
     return "\n".join(
         [
+            *(first_queues_table(c.first) + "\n" for c in comparisons if c.first),
             markdown_table(header, rows),
             "",
             *(f"{case}: {doubt}" for case, doubt in doubts if doubt),
             *[f"The real weights are {CREDIT}, timed once."] * has_real,
-            *[f"Speed Up first learned them from nothing, on {QUEUES} other pictures."] * has_real,
+            *["Speed Up's row is of other pictures, by the plan that its queues ended on."]
+            * has_real,
             f"Speed-ups are of sampling on {device}, without warm-up; the tiny models' best of "
             f"{rounds}.",
             "PSNR is against the uncached pictures. Fewer steps do at least the cache's work.",

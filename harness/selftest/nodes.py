@@ -98,9 +98,11 @@ class NodeChecks:
     def _speed_up(self) -> str:
         model = self._model()
         fast = SpeedUp.execute(model, encoders.image_vae(32, 1), 25)[0]
-        for seed in (1, 2, 3):
-            require(_sample(fast, seed).equal(_sample(model, seed)), "it is not exact as it learns")
-        return f"Exact while it learns. Once settled, {self._skipping(fast)}."
+        require(_sample(fast, 1).equal(_sample(model, 1)), "its first picture is not the plain one")
+        _sample(fast, 2)
+        first = self._skipping(fast)
+        require(_sample(fast).equal(_sample(fast)), "a seed does not repeat its picture")
+        return f"Exact while it checks, and a seed repeats. On its third queue, {first}."
 
     def _learning(self) -> str:
         model = self._model()

@@ -1,4 +1,4 @@
-"""ComfyUI's models/slipstream folder, which holds calibrations, profiles and lessons."""
+"""ComfyUI's models/slipstream folder, which holds calibrations and all that is learned."""
 
 import os
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 import folder_paths
 
 FOLDER = "slipstream"
-LOCK_SECONDS, TRIES = 60, 10
+LOCK_SECONDS, TRIES = 10, 10
 
 
 def folders() -> list[Path]:

@@ -4,8 +4,8 @@ Only the fields that we read back are listed, since a version may gain others.
 """
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import (
     BaseModel,
@@ -14,17 +14,16 @@ from pydantic import (
     FiniteFloat,
     NonNegativeInt,
     ValidationError,
-    model_validator,
 )
 
 from ...cache_backends.coefficients import Signal
-from ...cache_backends.profiles.profile import Count
-from ...cache_backends.profiles.stored import StoredEntry
-from ...cache_backends.speed_up.lesson import Decibels, Kind, Lesson
+from ...cache_backends.learning import migration
+from ...cache_backends.learning.learned import Learned, PlanPart, Weights
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
 PROFILE, LESSONS, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstream.plan"
-NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 1, LESSONS: 1, PLAN: 1}
+NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 2, LESSONS: 2, PLAN: 2}
+FROM_VERSION_1 = {PROFILE: migration.profile, LESSONS: migration.lessons, PLAN: migration.plan}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -108,42 +107,16 @@ class Calibration(Header):
     range: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
 
-class StoredProfile(Header):
-    entries: list[StoredEntry]
+class StoredProfile(Header, Learned):
+    pass
 
 
-Weights = Annotated[
-    tuple[Annotated[int, Field(ge=-127, le=127)], ...], Field(min_length=256, max_length=256)
-]
-
-
-class StoredLessons(Header):
+class StoredLessons(Header, Learned):
     weights: Weights
-    lessons: tuple[Lesson, ...]
-
-
-class PlanStage(Strict):
-    """How one sampler ran under Speed Up, with all that it takes to run so again."""
-
-    weights: Weights
-    fidelity: Annotated[float, Field(gt=0, le=100)]
-    target: Decibels
-    kind: Kind
-    evaluations: Count
-    run: str | None  # While a job is being learned, a stage holds for this one picture only.
-    lesson: Lesson
-
-    @model_validator(mode="after")
-    def _is_possible(self) -> "PlanStage":
-        if self.kind != "plain" and not 2 <= self.evaluations < self.lesson.evaluations:
-            raise ValueError("its evaluations are not those of a faster run")
-        if self.kind == "profile" and self.lesson.profile is None:
-            raise ValueError("it has no profile to follow")
-        return self
 
 
 class StoredPlan(Header):
-    stages: Annotated[tuple[PlanStage, ...], Field(min_length=1, max_length=8)]
+    parts: Annotated[tuple[PlanPart, ...], Field(min_length=1, max_length=8)]
 
 
 Form = TypeVar("Form", bound=Header)
@@ -159,6 +132,14 @@ FORMS: dict[str, type[Header]] = {
 
 def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
     """Returns the file's content, if it is a whole one of `formats`. Else raises a ValueError."""
+    return _read(content, formats)[0]
+
+
+def read_typed(content: bytes, name: str, form: type[Form]) -> Form:
+    return cast(Form, _read(content, [name])[1])
+
+
+def _read(content: bytes, formats: Collection[str]) -> tuple[dict[str, Any], Header]:
     try:
         stored: dict[str, Any] = json.loads(content)
         header = Header.model_validate(stored)
@@ -166,18 +147,22 @@ def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
             raise ValueError(f"it is a {header.format}")
         if header.version > NEWEST[header.format]:
             raise FromNewerVersion("it is from a newer Slipstream; update this one")
-        FORMS[header.format].model_validate_json(json.dumps(stored))
+        if header.version < NEWEST[header.format]:
+            stored = _migrated(stored, header.format)
+        return stored, FORMS[header.format].model_validate_json(json.dumps(stored))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "its content"
         raise ValueError(f"{place}: {first['msg']}") from error
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
-    return stored
 
 
-def read_typed(content: bytes, name: str, form: type[Form]) -> Form:
-    return form.model_validate_json(json.dumps(read_stored(content, name)))
+def _migrated(stored: dict[str, Any], name: str) -> dict[str, Any]:
+    try:
+        return {"format": name, "version": NEWEST[name], **FROM_VERSION_1[name](stored)}
+    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"a field is missing or wrong: {error}") from error
 
 
 def lossy_reports(run: Mapping[str, Any]) -> list[dict[str, Any]]:

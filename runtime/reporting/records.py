@@ -21,6 +21,10 @@ class Note:
         return f"Warning: {self.text}" if self.is_warning else self.text
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 class MethodReport(TypedDict):
     """What a speed-up did. Each adds fields of its own."""
 

@@ -44,6 +44,14 @@ class JobOutline:
         return MemoryPlan("default", size, size)
 
 
+@dataclass
+class Shared:
+    """What Speed Up and Measure Fidelity tell each other of one job."""
+
+    asked_db: float | None = None
+    plain_latent: torch.Tensor | None = None  # It is on the CPU.
+
+
 @dataclass(frozen=True)
 class SamplingJob:
     guider: CFGGuider
@@ -59,6 +67,7 @@ class SamplingJob:
     turned_off: list[str]  # These hold one that another method has turned off.
     passive_nodes: frozenset[str | None]  # Nodes of these classes leave a plain run as it is.
     loading_ms: float  # ComfyUI took this long to load the model and prepare the conditioning.
+    shared: Shared = field(default_factory=Shared)
     started: float = field(default_factory=time.perf_counter)
 
     @property

@@ -25,6 +25,7 @@ Guide = Callable[[torch.Tensor, Options], torch.Tensor]
 class Sampled:
     latent: torch.Tensor
     timeline: Timeline
+    denoised: torch.Tensor | None = None  # The sampler's last callback got this.
 
 
 # It samples the same job once more, unseen, with only these methods and none of core's caches.
@@ -52,6 +53,7 @@ class MethodRun:
 
     spans: SpanSource | None = None  # A method that skips blocks sets this.
     samples_again = False  # `after_sampling` is called only if this is set.
+    evaluations_ahead = 0  # It expects to compute this many there, which the progress bar counts.
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         """Returns the denoised latent. To skip the model, tell `evaluation.record.decide` why."""
@@ -61,8 +63,9 @@ class MethodRun:
         """Returns what the sampler's callback should show, and hand on as `denoised_output`."""
         return denoised
 
-    def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
-        """Runs while the model is still loaded. Its time does not count as the run's."""
+    def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> Sampled | None:
+        """Runs while the model is still loaded. It may return a better run, to be delivered."""
+        return None
 
     def release(self) -> None:
         """Frees its tensors, however the run ended. A traceback would keep them alive."""

@@ -13,7 +13,7 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 
 from ....cache_backends.auto.config import AutoCacheConfig
 from ....nodes.auto_cache import ApplyAutoCache
-from ....runtime.methods.auto_cache.method import AutoCacheMethod
+from ....runtime.methods.auto_cache import AutoCacheMethod
 from ....runtime.methods.cache import with_cache
 from ....runtime.methods.timing import Timing
 from ....runtime.reporting import journal

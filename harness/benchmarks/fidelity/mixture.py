@@ -42,7 +42,7 @@ class Mixture(torch.nn.Module):
 
     def __init__(self, photographs: Sequence[str], side: int) -> None:
         super().__init__()
-        generator = torch.Generator().manual_seed(0)
+        self._side, generator = side, torch.Generator().manual_seed(0)
         sources, groups = zip(
             *(
                 (source, group)
@@ -59,10 +59,17 @@ class Mixture(torch.nn.Module):
         self.register_buffer("sources", torch.tensor(sources))
 
     def forward(self, x: torch.Tensor, sigma: torch.Tensor, prompt: torch.Tensor) -> torch.Tensor:
-        offsets = (x.flatten(1) - self.means) @ self.axes  # (components, pictures, values)
+        """A larger picture is a grid of crops that have nothing to do with each other."""
+        crops = F.unfold(x, self._side, stride=self._side).mT
+        each = (values.repeat_interleave(crops.shape[1], 0) for values in (sigma, prompt))
+        noise = self._noise(crops.flatten(0, 1), *each).view(crops.shape)
+        return F.fold(noise.mT, x.shape[-2:], self._side, stride=self._side)
+
+    def _noise(self, x: torch.Tensor, sigma: torch.Tensor, prompt: torch.Tensor) -> torch.Tensor:
+        offsets = (x - self.means) @ self.axes  # (components, pictures, values)
         spread = self.variances + sigma[:, None] ** 2
         scores = self.log_shares - (offsets**2 / spread + spread.log()).sum(-1) / 2
         marked = prompt[:, 0, self.sources].T > 0
         shares = scores.masked_fill(~marked & marked.any(0), -torch.inf).softmax(0)
         noise = (shares[..., None] * offsets / spread) @ self.axes.mT
-        return (noise.sum(0) * sigma[:, None]).view_as(x)
+        return noise.sum(0) * sigma[:, None]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
 
 import numpy as np
 from comfy.model_patcher import ModelPatcher
@@ -13,21 +12,14 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from matplotlib.figure import Figure
 
 from ....cache_backends import similarity
-from ....cache_backends.speed_up.lesson import QUEUES
-from ....nodes.speed_up import SpeedUp
 from ....runtime.methods.timing import Timing
 from ....runtime.sampling.plan import with_method
 from ...console import markdown_table, say
 from ...demo.standins.loaders import with_input_copy
-from ..sampling import temporary_folders
 from .cells import HIGHEST_DB
-from .speed_up import FIRST_SEED, PICTURES, Job, Queue, queue, standard_jobs
+from .speed_up import QUEUES, Job, Queue, less_work, queue, sped_up, standard_jobs
 
-FIDELITIES, THRESHOLDS, STEPS = (
-    (40, 35, 30, 25, 20),
-    (0.05, 0.1, 0.2, 0.6, 2.0),
-    (19, 14, 10, 8, 6, 5),
-)
+FIDELITIES, THRESHOLDS, STEPS = (40, 35, 30, 25), (0.05, 0.1, 0.2, 2.0), (19, 14, 10, 8, 6)
 SPEED_UP = "Speed Up"
 
 
@@ -43,33 +35,23 @@ class Point:
         return float(np.quantile(self.decibels, 0.1))
 
 
-def measure(job: Job, pictures: int = PICTURES) -> Iterator[Point]:
-    """Learns and scores on the seeds that `--speed-up` takes for this job."""
-    subject, seed = job.setting.subject, FIRST_SEED + 100 * job.setting.seed
-    one = replace(subject, latent=subject.latent[:1], text=subject.text[:1])
+def measure(job: Job) -> Iterator[Point]:
+    """Each setting of Speed Up starts from an empty store, and every queue is counted."""
+    subject = job.subject
 
     def queues(model: ModelPatcher, steps: int = job.setting.steps) -> list[Queue]:
-        own = replace(job, setting=replace(job.setting, steps=steps))
         timed = with_method(model, Timing())
-        return [queue(own, timed, one, seed + 50 + index) for index in range(pictures)]
+        return [queue(job, timed, index, job.setting.steps / steps) for index in range(QUEUES)]
 
     def point(method: str, setting: str, fast: list[Queue]) -> Point:
         pairs = zip(plain, fast, strict=True)
-        decibels = [
-            min(HIGHEST_DB, similarity.psnr(a.pictures[0], b.pictures[0])) for a, b in pairs
-        ]
-        less_work = sum(each.calls for each in plain) / sum(each.calls for each in fast)
-        return Point(method, setting, less_work, decibels)
-
-    def speed_up(fidelity: float) -> ModelPatcher:
-        return SpeedUp.execute(subject.model, cast(Any, subject), fidelity)[0]
+        decibels = [min(HIGHEST_DB, similarity.psnr(a.picture, b.picture)) for a, b in pairs]
+        ratio = sum(each.calls for each in plain) / sum(each.calls for each in fast)
+        return Point(method, setting, less_work(fast) if method == SPEED_UP else ratio, decibels)
 
     plain = queues(subject.model)
-    with temporary_folders():
-        for index in range(QUEUES):
-            queue(job, speed_up(job.fidelity), one, seed + index)
-        for fidelity in FIDELITIES:
-            yield point(SPEED_UP, f"fidelity {fidelity}", queues(speed_up(fidelity)))
+    for fidelity in FIDELITIES:
+        yield point(SPEED_UP, f"fidelity {fidelity}", sped_up(replace(job, fidelity=fidelity)))
     for threshold in THRESHOLDS:
         cached = EasyCacheNode.execute(with_input_copy(subject.model), threshold, 0.15, 0.95, False)
         yield point("Core's EasyCache", f"threshold {threshold:g}", queues(cached[0]))
@@ -100,10 +82,10 @@ def plot(points: list[Point], title: str) -> Figure:
 
 
 def run_benchmark(path: Path, seed: int) -> None:
-    job, points = standard_jobs(seed)[0], []
+    job, points = standard_jobs(seed)[2], []
     path.parent.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.WARNING)
-    say(f"Sampling {PICTURES} plain pictures, and letting Speed Up learn")
+    say(f"Sampling {QUEUES} plain pictures")
     for each in measure(job):
         say(f"{each.method}, {each.setting}")
         points.append(each)

@@ -1,13 +1,12 @@
-"""Speed Up from nothing: ten queues of one picture, and then other seeds and prompts."""
+"""Speed Up from nothing: forty queues of one picture, with every queue counted."""
 
 import logging
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-import torch
 from comfy.model_patcher import ModelPatcher
 
 from ....cache_backends import similarity
@@ -15,97 +14,144 @@ from ....nodes.speed_up import SpeedUp
 from ....runtime.reporting import journal
 from ...console import markdown_table, say
 from ..sampling import sample, temporary_folders
-from .subjects import Setting, Subject
+from .subjects import DISTILLED, Setting, Subject
 
-FIRST_QUEUES, PICTURES, FIRST_SEED = 10, 24, 5000
+QUEUES, LEAST_MET, FIRST_SEED, NOISE = 40, 34, 5000, "0.01"
+STEADY_QUEUES = 10  # A job that varies does so after these.
 
 
 @dataclass(frozen=True)
 class Job:
     setting: Setting
     fidelity: float
-    least_speedup: float = 1.0
+    is_sensitive: bool = False  # Its decoder gives the scale of real models.
+    least_speedup: float = 0.0
+    least_later: float = 0.0  # It is for the second half of the queues.
     switch: int | None = None  # A second sampler takes over at this step, as Wan 2.2's does.
+    varies: bool = False
+
+    @property
+    def subject(self) -> Subject:
+        subject = self.setting.subject
+        subject = subject.at_side(32) if self.setting.model.startswith("mixture") else subject
+        return subject.with_sensitive_decoder() if self.is_sensitive else subject
 
     def __str__(self) -> str:
-        return f"{self.setting}{', two experts' * bool(self.switch)}"
+        more = ", two experts" * bool(self.switch) + ", then other denoise or steps" * self.varies
+        return f"{self.setting}{more}"
 
 
 def standard_jobs(seed: int) -> list[Job]:
-    wan = Setting("demo-wan", "simple", "uni_pc", 30, seed)
+    def setting(model: str, sampler: str, steps: int) -> Setting:
+        return Setting(model, "simple", sampler, steps, seed, NOISE)
+
+    real, flux = (setting(model, "euler", 28) for model in ("cifar10-flow", "demo-flux"))
+    wan = setting("demo-wan", "uni_pc", 30)
     return [
-        Job(Setting("cifar10-flow", "simple", "euler", 28, seed), 30, 4.5),
-        Job(Setting("cifar10-flow", "simple", "res_multistep", 8, seed), 30, 1.6),
-        Job(Setting("demo-flux", "simple", "euler", 28, seed), 35, 3.5),
-        Job(Setting("demo-flux", "simple", "euler", 28, seed, "0.1"), 30, 2.4),
-        Job(wan, 30, 2.5),
-        Job(wan, 30, 2, switch=15),
+        *(Job(each, 25, True, 1.9, 2.3) for each in (real, flux)),
+        *(Job(each, 30, False, 3.5) for each in (real, flux)),
+        Job(setting(DISTILLED, "euler", 8), 22, True, 1.3),
+        Job(setting("cifar10-flow", "res_multistep", 8), 30, False, 1.35),
+        Job(wan, 30, False, 2.3),
+        Job(wan, 30, False, 1.8, switch=15),
+        Job(flux, 30, False, 2, varies=True),
     ]
 
 
 @dataclass(frozen=True)
 class Queue:
-    pictures: np.ndarray
+    picture: np.ndarray
     reports: list[dict[str, Any]]
-    calls: int  # It counts the model calls that were computed.
+    calls: int  # It counts the model calls that the delivered picture took.
 
     @property
-    def work(self) -> float:
-        """It is the share of the plain run's evaluations that the queue took."""
-        spent = sum(each["evaluations"] + each["extra_evaluations"] for each in self.reports)
-        return float(spent / sum(each["plain_evaluations"] for each in self.reports))
+    def spent(self) -> int:
+        return sum(each["evaluations"] + each["extra_evaluations"] for each in self.reports)
+
+    @property
+    def plain(self) -> int:
+        return sum(each["plain_evaluations"] for each in self.reports)
 
 
-def queue(job: Job, model: ModelPatcher, subject: Subject, seed: int) -> Queue:
-    setting, latent = job.setting, subject.latent
+def queue(job: Job, model: ModelPatcher, index: int, fewer: float = 1.0) -> Queue:
+    """Samples the job's picture of this number, with `fewer` times fewer steps."""
+    setting, seed = job.setting, FIRST_SEED + 100 * job.setting.seed + index
+    subject, steps, draw = job.subject.with_prompt(seed), setting.steps, random.Random(seed)
+    texts = subject.conditioning(), subject.conditioning(negative=True)
+    cfg = 6 if setting.model == "demo-wan" else subject.cfg
+    how, latent = (*texts, seed, cfg, setting.sampler, setting.scheduler), subject.latent
     stages: list[dict[str, Any]] = [{}]
     if job.switch:
-        stages = [{"last_step": job.switch}, {"start_step": job.switch, "disable_noise": True}]
-    positive, negative = subject.conditioning(), subject.conditioning(negative=True)
+        switch = round(job.switch / fewer)
+        stages = [{"last_step": switch}, {"start_step": switch, "disable_noise": True}]
+    elif job.varies and index >= STEADY_QUEUES and index % 2:
+        steps = draw.randint(12, 40)
+    elif job.varies and index >= STEADY_QUEUES:
+        latent = sample(subject.model, latent, 8, *texts, seed + QUEUES)
+        stages = [{"denoise": round(draw.uniform(0.3, 0.9), 2)}]
     journal.current_runs()
     for stage in stages:
-        how = (seed, subject.cfg, setting.sampler, setting.scheduler)
-        latent = sample(model, latent, setting.steps, positive, negative, *how, **stage)
+        latent = sample(model, latent, max(1, round(steps / fewer)), *how, **stage)
     runs = journal.current_runs()
     reports = [cast(dict[str, Any], run["cache"]) for run in runs]
     calls = sum(run["calls"] - run["calls_reused"] for run in runs)
     pictures = (subject.decode(latent) * 255).byte()
-    return Queue(pictures.reshape(1, -1, *pictures.shape[-3:]).numpy(), reports, calls)
+    return Queue(pictures.reshape(-1, *pictures.shape[-3:]).numpy(), reports, calls)
+
+
+def less_work(queues: Sequence[Queue]) -> float:
+    return sum(each.plain for each in queues) / sum(each.spent for each in queues)
 
 
 @dataclass(frozen=True)
 class Result:
     job: Job
-    first: list[Queue]
-    later: list[Queue]
+    queues: list[Queue]
     decibels: list[float]
+    fewer_steps: list[float]  # They do the same work in all.
 
     @property
-    def speedup(self) -> float:
-        return 1 / fmean(each.work for each in self.later)
+    def counted(self) -> list[Queue]:
+        return self.queues[STEADY_QUEUES * self.job.varies :]
 
     @property
-    def misses(self) -> list[Queue]:
-        pairs = zip(self.later, self.decibels, strict=True)
-        return [each for each, decibels in pairs if decibels < self.job.fidelity]
+    def met(self) -> int:
+        return sum(each >= self.job.fidelity for each in self.decibels)
+
+    @property
+    def most_over(self) -> float:
+        """It is how many plain runs the running total has been over plain sampling."""
+        return float(np.cumsum([each.spent / each.plain - 1 for each in self.queues]).max())
+
+    @property
+    def is_on_target(self) -> bool:
+        later = less_work(self.queues[len(self.queues) // 2 :])
+        is_fast = (
+            less_work(self.counted) >= self.job.least_speedup and later >= self.job.least_later
+        )
+        return is_fast and self.met >= LEAST_MET * len(self.queues) / QUEUES
 
 
-def measure(job: Job, pictures: int = PICTURES, first_queues: int = FIRST_QUEUES) -> Result:
-    subject, seed = job.setting.subject, FIRST_SEED + 100 * job.setting.seed
-
-    def one(texts: torch.Tensor, index: int) -> Subject:
-        return replace(subject, latent=subject.latent[:1], text=texts[index % len(texts)][None])
-
+def sped_up(job: Job, queues: int = QUEUES) -> list[Queue]:
     with temporary_folders():
-        model = SpeedUp.execute(subject.model, cast(Any, subject), job.fidelity)[0]
-        first = [
-            queue(job, model, one(subject.other_text, i), seed + i) for i in range(first_queues)
-        ]
-        cases = [(one(subject.text, i), seed + 50 + i) for i in range(pictures)]
-        later = [queue(job, model, *case) for case in cases]
-    plain = (queue(job, subject.model, *case).pictures[0] for case in cases)
-    decibels = (similarity.psnr(a, b.pictures[0]) for a, b in zip(plain, later, strict=True))
-    return Result(job, first, later, [min(each, 99) for each in decibels])
+        model = SpeedUp.execute(job.subject.model, cast(Any, job.subject), job.fidelity)[0]
+        return [queue(job, model, index) for index in range(queues)]
+
+
+def measure(job: Job, queues: int = QUEUES) -> Result:
+    fast, model = sped_up(job, queues), job.subject.model
+    plain = [queue(job, model, index) for index in range(queues)]
+    fewer = [queue(job, model, index, less_work(fast)) for index in range(queues)]
+    ours, rivals = (
+        [min(similarity.psnr(a.picture, b.picture), 99) for a, b in zip(plain, side, strict=True)]
+        for side in (fast, fewer)
+    )
+    return Result(job, fast, ours, rivals)
+
+
+def drawn_jobs(settings: Sequence[Setting]) -> list[Job]:
+    """Takes the two decoders in turn, each at the fidelity that its standard jobs have."""
+    return [Job(each, 25 if i % 2 else 30, bool(i % 2)) for i, each in enumerate(settings)]
 
 
 def run_benchmark(jobs: Sequence[Job]) -> bool:
@@ -116,23 +162,26 @@ def run_benchmark(jobs: Sequence[Job]) -> bool:
         say(f"[{index}/{len(jobs)}] {job}")
         results.append(measure(job))
     logging.disable(logging.NOTSET)
-    header = ["Job", "fidelity", "Less work", "Met", "Mean / tenth percentile", "Plan"]
-    print(markdown_table([*header, "Dearest queue", "First ten"], list(map(_row, results))))
-    misses, count = [q for r in results for q in r.misses], PICTURES * len(results)
-    warned = sum(any(report["warning"] for report in each.reports) for each in misses)
-    print(f"\n{count - len(misses)} of {count} pictures met it. {warned} others got a warning.")
-    is_fast = all(round(result.speedup, 2) >= result.job.least_speedup for result in results)
-    return is_fast and len(misses) <= count / 10
+    header = ["Job", "Decoder", "fidelity", "Less work / in the last 20", "Met"]
+    header += ["Median / tenth percentile of the last 20", "Fewer steps", "First / dearest queue"]
+    print(markdown_table([*header, "Most over plain"], list(map(_row, results))))
+    met, count = sum(each.met for each in results), QUEUES * len(results)
+    print(f"\n{met} of {count} pictures met their fidelity.")
+    return met >= 0.9 * count and all(r.is_on_target for r in results if r.job.least_speedup)
 
 
 def _row(result: Result) -> list[str]:
+    def figures(decibels: list[float]) -> str:
+        return "{:.1f} / {:.1f}".format(*np.quantile(decibels[QUEUES // 2 :], (0.5, 0.1)))
+
+    costs = [each.spent / each.plain for each in result.queues]
     return [
         str(result.job),
+        "Sensitive" if result.job.is_sensitive else "Own",
         f"{result.job.fidelity:g}",
-        f"{result.speedup:.2f}x",
-        f"{len(result.later) - len(result.misses)} of {len(result.later)}",
-        f"{fmean(result.decibels):.1f} / {np.quantile(result.decibels, 0.1):.1f}",
-        ", ".join(report["used"] for report in result.later[0].reports),
-        f"{max(each.work for each in result.first):.2f}x",
-        f"{fmean(each.work for each in result.first):.0%}",
+        f"{less_work(result.counted):.2f}x / {less_work(result.queues[QUEUES // 2 :]):.2f}x",
+        str(result.met),
+        *map(figures, (result.decibels, result.fewer_steps)),
+        f"{costs[0]:.2f} / {max(costs):.2f}",
+        f"{max(0, result.most_over):.2f}",
     ]

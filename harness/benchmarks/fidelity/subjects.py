@@ -1,5 +1,6 @@
 """The models that the fidelity benchmark samples, each with its prompts and its decoder."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -19,6 +20,7 @@ from ...demo.standins.pixel_models import pixel_model
 from ...demo.swap import MODELS, require_demo_models
 from .mixture import Mixture
 from .roughness import roughened
+from .sensitive import sensitive
 
 PHOTOGRAPHS = {
     "a": ("astronaut", "coffee", "chelsea"),
@@ -76,6 +78,19 @@ class Subject:
         first = queue * self.learning_batch
         chosen = torch.arange(first, first + self.learning_batch) % len(self.other_text)
         return replace(self, latent=self.latent[: len(chosen)], text=self.other_text[chosen])
+
+    def with_sensitive_decoder(self) -> "Subject":
+        return replace(self, decode=lambda latent: sensitive(self.decode(latent)))
+
+    def with_prompt(self, number: int) -> "Subject":
+        """Returns one picture's job. On the demo models, `number` seeds the choice of words."""
+        text = self.text[number % len(self.text)]
+        if text.shape[-1] == words.TEXT_WIDTH:
+            text = words.embed(" ".join(map(random.Random(number).choice, words.KINDS)))
+        return replace(self, latent=self.latent[:1], text=text[None])
+
+    def at_side(self, side: int) -> "Subject":
+        return replace(self, latent=torch.zeros(*self.latent.shape[:-2], side, side))
 
     def conditioning(self, negative: bool = False) -> list[Any]:
         text = torch.zeros_like(self.text) if negative else self.text

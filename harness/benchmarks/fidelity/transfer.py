@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-import torch
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 
 from ....nodes.auto_cache import ApplyAutoCache
@@ -13,10 +12,6 @@ from .profiles import learned_profile
 from .subjects import Setting, Subject, subject
 
 SPEEDUP = 4
-
-
-def _sized(job: Subject, side: int) -> Subject:
-    return replace(job, latent=torch.zeros(*job.latent.shape[:-2], side, side))
 
 
 def _shifted_for(job: Subject, pixels: int) -> Subject:
@@ -30,8 +25,8 @@ def run_benchmark(seed: int) -> None:
     cases = {
         "FLUX: the same job": (on_flux, flux, on_flux),
         "FLUX: one prompt": (on_flux, replace(flux, other_text=flux.other_text[:1]), on_flux),
-        "FLUX: 64 px, used at 96": (on_flux, _sized(flux, 8), on_flux),
-        "FLUX: 128 px, used at 96": (on_flux, _sized(flux, 16), on_flux),
+        "FLUX: 64 px, used at 96": (on_flux, flux.at_side(8), on_flux),
+        "FLUX: 128 px, used at 96": (on_flux, flux.at_side(16), on_flux),
         "FLUX: the shift of 512 px, used at 1024's": (on_flux, _shifted_for(flux, 512), on_flux),
         "FLUX: the shift of 1280 px, used at 1024's": (on_flux, _shifted_for(flux, 1280), on_flux),
         "FLUX: 24 steps, used at 28": (replace(on_flux, steps=24), flux, on_flux),

@@ -17,7 +17,6 @@ from comfy.utils import ProgressBar
 
 from ....cache_backends import similarity
 from ....cache_backends.profiles.bands import Bands
-from ....cache_backends.profiles.trials import latent_psnr
 from ...blocks.memory import MemoryPlan, free_sampling_memory
 from ...reporting.events import show_activity
 from ...reporting.ratios import doubt_about
@@ -27,13 +26,12 @@ from ...sampling.method import Method, MethodRun, Role, SampleAgain, Sampled
 from ...sampling.timeline import Timeline
 from . import baselines, pictures
 
-Pair = tuple[np.ndarray | None, np.ndarray | None]
 LATENTS_HELD = 5  # They are the fast result, and two copies of each of the two inputs.
 MOST_SSIM_PIXELS = 20e6  # Beyond this, SSIM takes every so many frames of a video.
 TITLE = "Measure Fidelity:"
 NO_SPEED_UP = Note(
     "there is nothing to compare, because no cache of Slipstream's or ComfyUI's is at work on this "
-    "model. Add Apply Auto Cache.",
+    "model. Add Speed Up.",
     is_warning=True,
 )
 LEARNING = Note(
@@ -83,6 +81,8 @@ class FidelityRun(MethodRun):
         self._key = baselines.key_of(job) if self.samples_again else None
         self._baseline = baselines.recall(self._key)
         self._is_reused, self._is_plain = self._baseline is not None, False
+        is_due = self.samples_again and self._baseline is None
+        self.evaluations_ahead = job.schedule.steps * is_due
         self._failure = LEARNING if job.turned_off else NO_SPEED_UP
 
     def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
@@ -90,8 +90,11 @@ class FidelityRun(MethodRun):
         if self._job.lossy == ["cache"] and first.timeline.is_plain():
             self._baseline = baselines.Baseline(first.latent.cpu(), first.timeline.sampling_ms())
             self._is_reused, self._is_plain = False, True
-        if self._baseline is not None:
-            return
+        if self._baseline is None:
+            self._sample_plainly(sample_again)
+        self._job.shared.plain_latent = self._baseline.latent if self._baseline else None
+
+    def _sample_plainly(self, sample_again: SampleAgain) -> None:
         show_activity(self._job.nodes.get("fidelity"), "Sampling once more, with no speed-up…")
         try:
             plain = sample_again([])
@@ -124,6 +127,10 @@ class FidelityRun(MethodRun):
             notes.insert(0, Note(doubt))
         speed = speed.format(plain_ms / fast_ms, fast_ms / 1000, plain_ms / 1000)
         headline = Note(f"{_in_words(figures)}, at {speed}.")
+        asked, found = self._job.shared.asked_db or 0, figures.get("pictures", [figures])
+        if any((each["psnr"] or math.inf) < asked for each in found):
+            text = f"That is under the {asked:g} dB that Speed Up keeps for nine pictures in ten."
+            notes.insert(0, Note(text, is_warning=True))
         if len(self._job.packed_shapes) > 1 and figures["measured_on"] != "latent":
             notes.append(Note("The sound is not measured."))
         report: FidelityReport = {
@@ -136,24 +143,25 @@ class FidelityRun(MethodRun):
         }
         return report
 
-    def _pictures(self, plain: torch.Tensor, fast: torch.Tensor) -> tuple[str, Pair, list[Note]]:
+    def _pictures(self, *latents: torch.Tensor) -> tuple[str, list[np.ndarray], list[Note]]:
         """Decodes both latents with the best decoder that works, and names that one."""
-        job, notes = self._job, [NO_VAE]
-        if vae := self._vae:
-            free_sampling_memory()
+        notes = [] if self._vae else [NO_VAE]
+        free_sampling_memory()
+        for name, vae in [*[("vae", self._vae)] * bool(self._vae), ("preview", None)]:
             try:
-                before, after = (pictures.decoded(job, each, vae) for each in (plain, fast))
-                return "vae", (before, after), []
-            except Exception as error:  # as with another model's VAE
-                notes = [_failure("the vae", error), Note("So this is on the latent preview.")]
-        return "preview", (pictures.previewed(job, plain), pictures.previewed(job, fast)), notes
+                found = pictures.pictures_of(self._job, list(latents), vae)
+                return name, [each[..., :3] for each in found], notes
+            except pictures.NoPicture as why:
+                cause = notes[0] if self._vae and notes else Note(f"{why}.", why.is_fault)
+                notes = [cause, Note("So this is on the latent preview.")]
+        return "latent", [], [cause, Note("So this is on the latent.")]
 
     def _compared(self, plain: torch.Tensor, fast: torch.Tensor) -> tuple[Figures, list[Note]]:
-        measured_on, (before, after), notes = self._pictures(plain, fast)
-        if before is None or after is None:
-            psnr = latent_psnr(Bands(self._job.packed_shapes, None), plain, fast)
-            note = Note("That is on the latent, since there is no picture to show.")
-            return {"measured_on": "latent", "psnr": psnr, "ssim": None}, [note]
+        measured_on, found, notes = self._pictures(plain, fast)
+        if not found:
+            psnr = Bands(self._job.packed_shapes, None).psnrs(plain, fast).mean(1).min()
+            return {"measured_on": "latent", "psnr": round(float(psnr), 2), "ssim": None}, notes
+        before, after = found
         pairs = list(zip(before, after, strict=True))
         psnrs = [similarity.psnr(*pair) for pair in pairs]
         show_activity(self._job.nodes.get("fidelity"), "Comparing the pictures…")

@@ -1,5 +1,6 @@
 """From a sampler's latent to pictures, and from two of those to the file that the page shows."""
 
+import math
 import uuid
 from pathlib import Path
 from typing import TypedDict
@@ -8,12 +9,19 @@ import comfy.utils
 import folder_paths
 import numpy as np
 import torch
+from comfy.latent_formats import LatentFormat
+from comfy.model_management import InterruptProcessingException
 from comfy.sd import VAE
 from PIL import Image
 
+from ...devices import drawing_from, random_state
+from ...reporting.graph import Graph
 from ...sampling.job import SamplingJob
 
 LARGEST_VIDEO_SIDE, MOST_FRAMES, FRAME_MS = 640, 121, 62
+LEAST_TILE = 4  # It counts a latent's columns.
+LINKED_TILE = 256  # It stands for a tile_size whose value another node gives.
+VISIBLE = 0.02  # A latent that is off by this share of its spread must decode to other bytes.
 
 
 class PairFile(TypedDict):
@@ -26,34 +34,94 @@ class PairFile(TypedDict):
     height: int
 
 
-def decoded(
-    job: SamplingJob, latent: torch.Tensor, vae: VAE, frames: slice | None = None
-) -> np.ndarray | None:
-    """Returns (batch, frames, height, width, 3) bytes as Save Image would, or None for sound."""
-    latent = job.guider.model_patcher.model.process_latent_out(latent.float())
-    pixels = vae.decode(picture_part(job, latent, frames))
-    if pixels.ndim < 4:
-        return None
+class NoPicture(Exception):
+    """What was decoded could not have shown an error. The message says why."""
+
+    def __init__(self, cause: str, is_fault: bool = True) -> None:
+        super().__init__(cause)
+        self.is_fault = is_fault
+
+
+def pictures_of(
+    job: SamplingJob,
+    latents: list[torch.Tensor],
+    vae: VAE | None,
+    frames: slice | None = None,
+    tile_pixels: float = math.inf,
+) -> list[np.ndarray]:
+    """Returns each as bytes of (batch, frames, height, width, colours), as Save Image would.
+
+    With no VAE they are ComfyUI's latent previews. The others are to be compared with the first.
+    """
+    if len(job.packed_shapes[0]) < 4 or getattr(vae, "output_channels", 3) == 2:
+        raise NoPicture("this model makes no picture", is_fault=False)
+    model = job.guider.model_patcher.model
+    if vae is None:
+        found = [_previewed(model.latent_format, picture_part(job, x, frames)) for x in latents]
+    else:
+        parts = [picture_part(job, model.process_latent_out(x.float()), frames) for x in latents]
+        ratio = getattr(model.latent_format, "spacial_downscale_ratio", 8)
+        side = min(tile_pixels, _users_tile_pixels()) / ratio
+        found = _decoded(job, vae, parts, min(side, max(parts[0].shape[-2:])))
+    if (found[0] == found[0][:, :1, :1, :1]).all():
+        raise NoPicture("the decoded picture is all one colour")
+    for latent, pixels in zip(latents[1:], found[1:], strict=True):
+        is_off = (latent - latents[0]).square().mean() > VISIBLE**2 * latents[0].var()
+        if is_off and len(job.packed_shapes) == 1 and np.array_equal(pixels, found[0]):
+            raise NoPicture("the VAE gives one picture for different latents")
+    return found
+
+
+def _users_tile_pixels() -> float:
+    """Returns the smallest tile that the workflow decodes in, since no more may fit in memory."""
+    graph = Graph.running()
+    nodes = [graph.node(key)["inputs"] for key in graph.prompt.all_node_ids()] if graph else []
+    sizes = (inputs["tile_size"] for inputs in nodes if {"tile_size", "vae"} <= inputs.keys())
+    return min((s if isinstance(s, int) else LINKED_TILE for s in sizes), default=math.inf)
+
+
+def _decoded(
+    job: SamplingJob, vae: VAE, parts: list[torch.Tensor], side: float
+) -> list[np.ndarray]:
+    """Decodes all in the same tiles, and with the same noise, which LTX's VAE may draw."""
+    devices = job.guider.model_patcher.load_device, getattr(vae, "device", torch.device("cpu"))
+    state = random_state(*devices)
+    while True:
+        try:
+            return [drawing_from(state)(_in_tiles)(vae, part, side) for part in parts]
+        except (NoPicture, InterruptProcessingException):  # The last is an Exception in 0.16.
+            raise
+        except Exception as error:
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) or side <= LEAST_TILE:
+                raise NoPicture(f"the vae failed ({type(error).__name__}: {error})") from error
+        side /= 2
+
+
+def _in_tiles(vae: VAE, latent: torch.Tensor, side: float) -> np.ndarray:
+    axis = -1 if latent.shape[-1] >= latent.shape[-2] else -2
+    if latent.shape[axis] > max(side, LEAST_TILE):
+        halves = [_in_tiles(vae, half, side) for half in latent.chunk(2, axis)]
+        return np.concatenate(halves, axis - 1)
+    pixels = vae.decode(latent)
+    if pixels.ndim < 4 or pixels.shape[-1] not in (3, 4):
+        raise NoPicture("the VAE gives no picture")
+    if not pixels.isfinite().all():
+        raise NoPicture("the VAE gives NaN or infinity, as it may in fp16")
     pixels = pixels if pixels.ndim == 5 else pixels[:, None]
-    return (pixels[..., :3].float().nan_to_num() * 255).clamp_(0, 255).byte().cpu().numpy()
+    if latent.ndim == 5 and latent.shape[2] > 1 == pixels.shape[1]:
+        raise NoPicture("the VAE decodes only a video's first frame")
+    return (pixels.float() * 255).clamp_(0, 255).byte().cpu().numpy()
 
 
-def previewed(
-    job: SamplingJob, latent: torch.Tensor, frames: slice | None = None
-) -> np.ndarray | None:
-    """Returns such bytes from ComfyUI's latent preview, or None for a model that has none."""
+def _previewed(form: LatentFormat, latent: torch.Tensor) -> np.ndarray:
     from latent_preview import Latent2RGBPreviewer  # ComfyUI's
 
-    form, latent = (
-        job.guider.model_patcher.model.latent_format,
-        picture_part(job, latent, frames).cpu(),
-    )
-    if form.latent_rgb_factors is None or latent.ndim < 4:
-        return None
+    if form.latent_rgb_factors is None:
+        raise NoPicture("no vae is connected, and this model has no latent preview", False)
     previewer = Latent2RGBPreviewer(
         form.latent_rgb_factors, form.latent_rgb_factors_bias, form.latent_rgb_factors_reshape
     )
-    videos = (latent if latent.ndim == 5 else latent[:, :, None]).float().nan_to_num()
+    videos = (latent if latent.ndim == 5 else latent[:, :, None]).float().cpu()
     preview = previewer.decode_latent_to_preview
     return np.array([[preview(frame[None]) for frame in item.unbind(1)] for item in videos])
 

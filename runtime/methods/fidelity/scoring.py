@@ -1,64 +1,65 @@
-"""Scores a few fast runs against their plain run, on Measure Fidelity's scale, and cheaply."""
+"""Scores a few fast runs against a better run, on Measure Fidelity's scale, and cheaply."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from comfy.sd import VAE
 
 from ....cache_backends import similarity
-from ....cache_backends.profiles.bands import Bands
-from ....cache_backends.profiles.trials import HIGHEST_DB, track_psnrs
+from ....cache_backends.profiles.bands import HIGHEST_DB, Bands
 from ...blocks.memory import free_sampling_memory
 from ...sampling.job import SamplingJob
 from . import pictures
 
-LATENT_FRAMES = 3  # Only this many of a video's are decoded.
+LATENT_FRAMES, TILE_PIXELS = 3, 512  # No more than this is decoded at a time.
 
 
-class Scorer:
-    def __init__(
-        self, job: SamplingJob, vae: VAE | None, plain: torch.Tensor, denoised: torch.Tensor | None
-    ) -> None:
-        """A sampler that leaves noise in its result must give its last `denoised` latent.
+@dataclass(frozen=True)
+class Fidelity:
+    decibels: tuple[float, ...]  # Each picture has its PSNR, or its sound's where that is worse.
+    detail: float | None
 
-        Its errors are then added to that, as if later steps passed all of them into the picture.
-        """
-        self._job, self._vae, self._plain = job, vae, plain
-        self._base = plain if denoised is None else denoised
-        self._bands, shape = Bands(job.packed_shapes, None), job.packed_shapes[0]
-        first = max(0, (shape[2] - LATENT_FRAMES) // 2) if len(shape) == 5 else None
-        self._frames = None if first is None else slice(first, first + LATENT_FRAMES)
-        free_sampling_memory()
-        self._wanted = self._decoded(self._base)
 
-    def decibels(self, fast: torch.Tensor) -> tuple[float, ...]:
-        """Returns each picture's PSNR, or its sound's where that is worse.
+def fidelities(
+    job: SamplingJob, vae: VAE | None, base: torch.Tensor, errors: list[torch.Tensor]
+) -> tuple[list[Fidelity], pictures.NoPicture | None]:
+    """Scores `base` plus each error. Also returns why it had to judge the latent, if it had to.
 
-        What a mask protects cannot go wrong, so the error counts only where it can.
-        """
-        error = fast - self._plain
-        tracks = track_psnrs(self._bands, self._base, self._base + error).numpy()
-        if self._wanted is not None and (found := self._decoded(self._base + error)) is not None:
-            pairs = zip(self._wanted, found, strict=True)
-            tracks[0] = np.array([similarity.psnr(*pair) for pair in pairs]) - self._elsewhere(
-                error
-            )
-        if self._job.mask is not None:
-            free = [track.square().mean((1, 2)) for track in self._bands.tracks(self._job.mask)]
-            shares = torch.stack(free).cpu().numpy()
-            tracks += 10 * np.log10(np.where(shares > 0, shares, 1))
-        return tuple(round(float(each), 2) for each in tracks.min(0).clip(0, HIGHEST_DB))
+    What a mask protects cannot go wrong, so an error counts only where it can.
+    """
+    bands, latents = Bands(job.packed_shapes, None), [base, *(base + each for each in errors)]
+    mask = torch.ones_like(base) if job.mask is None else job.mask.cpu().expand_as(base)
+    free = np.array([track.square().mean((1, 2)).numpy() for track in bands.tracks(mask)])
+    frames, elsewhere = _typical_frames(job, errors, float(free[0].mean()))
+    tracks = np.array([bands.psnrs(base, each).numpy() for each in latents[1:]])
+    details: list[float | None] = [None] * len(errors)
+    free_sampling_memory()
+    try:
+        wanted, *found = pictures.pictures_of(job, latents, vae, frames, TILE_PIXELS)
+        psnrs = [[similarity.psnr(*pair) for pair in zip(wanted, f, strict=True)] for f in found]
+        tracks[:, 0], cause = np.array(psnrs) - elsewhere, None
+        sharp = similarity.detail(wanted)
+        details = [round(similarity.detail(each) / sharp, 3) if sharp else None for each in found]
+    except pictures.NoPicture as why:
+        cause = pictures.NoPicture(str(why), why.is_fault)  # Its traceback holds tensors.
+    decibels = (tracks + 10 * np.log10(np.where(free > 0, free, 1))).min(1).clip(0, HIGHEST_DB)
+    rounded = (tuple(round(float(each), 2) for each in row) for row in decibels)
+    return [Fidelity(*pair) for pair in zip(rounded, details, strict=True)], cause
 
-    def _decoded(self, latent: torch.Tensor) -> np.ndarray | None:
-        if self._vae is None:
-            return pictures.previewed(self._job, latent, self._frames)
-        return pictures.decoded(self._job, latent, self._vae, self._frames)
 
-    def _elsewhere(self, error: torch.Tensor) -> np.ndarray | float:
-        """Returns how many dB larger the error is in the whole video than in the decoded frames."""
-        if self._frames is None:
-            return 0.0
-        whole, part = (
-            pictures.picture_part(self._job, error, frames).square().flatten(1).mean(1) + 1e-30
-            for frames in (None, self._frames)
-        )
-        return 10 * (whole / part).log10().numpy()
+def _typical_frames(
+    job: SamplingJob, errors: list[torch.Tensor], free: float
+) -> tuple[slice | None, np.ndarray | float]:
+    """Finds the frames of a video whose error is most like that of its `free` share.
+
+    Also returns how many dB larger each error is in the whole video, as (errors, pictures).
+    """
+    shape = job.packed_shapes[0]
+    if len(shape) < 5 or shape[2] <= LATENT_FRAMES:
+        return None, 0.0
+    tracks = (pictures.picture_part(job, each, None) for each in errors)
+    squares = torch.stack([each.square().mean((1, 3, 4)) for each in tracks]).double() + 1e-30
+    ratios = squares.mean(-1, True) / squares.unfold(-1, LATENT_FRAMES, 1).mean(-1)
+    first = int((ratios / free).log().abs().mean((0, 1)).argmin())
+    return slice(first, first + LATENT_FRAMES), 10 * ratios[..., first].log10().numpy()

@@ -2,28 +2,25 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import TypedDict
 
 import torch
 
-from ....cache_backends.decision import Reason
-from ....cache_backends.speed_up import choosing
-from ....cache_backends.speed_up.choosing import Chooser, with_rounding, without_rounding
+from ....cache_backends.learning.advice import DRAFT_DB, Adviser
+from ....cache_backends.learning.records import Forecasts, Kind, Recipe, Score
 from ...blocks.memory import MemoryPlan
-from ...reporting.formats import PlanStage
-from ...reporting.records import Note, method_report
+from ...reporting.records import Note, counted, method_report
 from ...sampling.timeline import Timeline
 from ..cache import CacheReport, not_finite
+from ..learning.curve import CurvePoint, curve_of
 
-MOST_POINTS, LEAST_SHOWN = 7, 12.0  # A plan that keeps fewer dB than that is of no use.
 KINDS = {"profile": "a learned profile", "default": "the default policy", "shorter": "fewer steps"}
-MEANINGS = (
-    (50, "the same to the eye, even when flipping between the two"),
-    (40, "hard to tell apart, even side by side"),
-    (30, "the same picture, with small differences in fine detail"),
-    (22, "the same composition, with other details"),
-    (0, "a draft of the same idea"),
-)
+# They rest on what others report of FLUX, Wan and H3. A test holds docs/speed-up.md to them.
+MEANINGS = {
+    35: "closer than most real models repeat themselves, so little can be skipped",
+    28: "about the change that another attention kernel makes",
+    25: "about the change that int8 weights make",
+    20: f"about the change that fp8 weights make. Up to {DRAFT_DB:g} it is a draft, and may blur",
+}
 
 
 @dataclass
@@ -32,26 +29,28 @@ class Outcome:
     samplers: int  # This many share what the final picture may lose.
     replaced: str | None
     memory: MemoryPlan | None
-    source: str = "settled"  # Or it is "learning", "carried" or "pinned".
-    cannot: str = ""  # It says why no plan can serve this sampler.
-    faults: list[str] = field(default_factory=list)
-    not_learned: list[str] = field(default_factory=list)
+    state: str = "settled"  # Or it is "learning", "carried" or "pinned".
+    recipe: Recipe | None = None  # The delivered picture was made by it.
+    is_repeat: bool = False
+    is_old_plan: bool = False
+    plan_fits: bool | None = None
+    forecasts: Forecasts = "usual"  # It tells of the first run.
+    failure: str = ""  # It tells of the delivered run's forecasts.
+    tried: list[Kind] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
     extra_evaluations: int = 0
-    difficulty: float | None = None
-    fallback_cause: str = ""
-    plan: str | None = None
+    causes: list[str] = field(default_factory=list)  # They say why it could learn nothing.
+    faults: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def target(self) -> float:
-        """It is what this sampler must keep, on the scale of the scores."""
-        return round(without_rounding(self.fidelity) + 10 * math.log10(self.samplers), 2)
+        """It is what this sampler must keep."""
+        return round(self.fidelity + self.shared, 2)
 
-
-class CurvePoint(TypedDict):
-    speedup: float
-    evaluations: int
-    psnr: float
-    tenth_percentile: float
+    @property
+    def shared(self) -> float:
+        return 10 * math.log10(self.samplers)
 
 
 class SpeedUpReport(CacheReport):
@@ -60,126 +59,120 @@ class SpeedUpReport(CacheReport):
     evaluations: int
     plain_evaluations: int
     extra_evaluations: int
+    later_evaluations: int
     estimate: float | None
     expected: list[CurvePoint]
+    checked_pictures: int
+    can_gain: bool
+    less_work_so_far: float | None
+    cannot_learn: str | None
+    plan_fits: bool | None
     plan: str | None
-
-
-def meaning_of(fidelity: float) -> str:
-    return next(words for least, words in MEANINGS if fidelity >= least)
-
-
-def curve_of(stage: PlanStage, chooser: Chooser) -> list[CurvePoint]:
-    """Returns a few points, from the plain run's side to the fastest."""
-    shared, points, best = stage.target - without_rounding(stage.fidelity), [], LEAST_SHOWN
-    for choice in chooser.curve():
-        if choice.tenth_percentile >= best + 1:
-            points.append(choice)
-            best = choice.tenth_percentile
-    return [
-        {
-            "speedup": round(stage.lesson.evaluations / choice.evaluations, 2),
-            "evaluations": choice.evaluations,
-            "psnr": round(with_rounding(choice.mean - shared), 1),
-            "tenth_percentile": round(with_rounding(choice.tenth_percentile - shared), 1),
-        }
-        for choice in points[:: math.ceil(len(points) / MOST_POINTS) or 1][::-1]
-    ]
+    carried_plan: str | None
 
 
 def speed_up_report(
-    outcome: Outcome,
-    stage: PlanStage | None,
-    chooser: Chooser | None,
-    timeline: Timeline,
-    latent: torch.Tensor,
+    outcome: Outcome, adviser: Adviser | None, timeline: Timeline, latent: torch.Tensor
 ) -> SpeedUpReport:
     real, count = timeline.real_evaluations(), len(timeline.evaluations)
-    estimate = _estimate(outcome, stage, chooser, real) if stage and chooser else None
+    estimate = _estimate(outcome, adviser) if adviser else None
     if not latent.isfinite().all():
         notes = [not_finite(count - real, count)]
-    elif stage is None or chooser is None:
-        notes = [Note(f"it gave the plain picture, because {outcome.cannot}.", is_warning=True)]
-    elif outcome.source == "learning":
-        notes = _learning_notes(outcome, stage, chooser)
+    elif adviser is None:
+        notes = [Note(f"it gave the plain picture, because {outcome.causes[0]}.", is_warning=True)]
     else:
-        notes = _sampling_notes(outcome, stage, chooser, estimate, timeline)
-    notes += [Note(f"{fault}.", is_warning=True) for fault in outcome.faults]
+        notes = _this_picture(outcome, real, count, estimate) + _prospects(outcome, adviser)
+    notes += [Note(fault, is_warning=True) for fault in outcome.faults]
     if outcome.replaced:
         notes.append(Note(f"It replaced the {outcome.replaced} that an earlier node put on."))
+    choice = adviser and adviser.choice
     return {
         "name": "Speed Up",
         "settings": {"fidelity": outcome.fidelity},
         "polynomial": None,
         "signal": None,
         "memory": asdict(outcome.memory) if outcome.memory else None,
-        "state": outcome.source if stage else "off",
-        "used": stage.kind if stage else "plain",
+        "state": outcome.state if adviser else "off",
+        "used": outcome.recipe.kind if outcome.recipe else "plain",
         "evaluations": real,
         "plain_evaluations": count,
         "extra_evaluations": outcome.extra_evaluations,
+        "later_evaluations": choice.evaluations if choice else count,
         "estimate": estimate,
-        "expected": curve_of(stage, chooser) if stage and chooser else [],
-        "plan": outcome.plan,
+        "expected": curve_of(adviser.scored, count, outcome.shared) if adviser else [],
+        "checked_pictures": adviser.checked_pictures if adviser else 0,
+        "can_gain": bool(adviser and adviser.can_gain()),
+        "less_work_so_far": adviser.less_work() if adviser else None,
+        "cannot_learn": next(iter(outcome.causes), None),
+        "plan_fits": outcome.plan_fits,
+        "plan": None,
+        "carried_plan": None,
         **method_report("Speed Up:", *notes),
     }
 
 
-def _estimate(outcome: Outcome, stage: PlanStage, chooser: Chooser, real: int) -> float | None:
+def _estimate(outcome: Outcome, adviser: Adviser) -> float | None:
     """Returns this picture's likely PSNR, or None where it is the plain one or nothing is known."""
-    if stage.kind == "plain" or outcome.fallback_cause:
+    recipe = outcome.recipe
+    if recipe is None or recipe.kind == "plain" or outcome.failure:
         return None
-    spent = real if stage.kind == "profile" else stage.evaluations
-    if (choice := chooser.expected(stage.kind, spent)) is None:
+    if not adviser.chooser.has_scored(recipe.kind):
         return None
-    excess = 0 if outcome.difficulty is None else chooser.excess(outcome.difficulty)
-    shared = 10 * math.log10(outcome.samplers)
-    return round(with_rounding(choice.mean - choosing.DIFFICULTY_SLOPE * excess - shared), 1)
+    (estimate,) = adviser.chooser.estimates([(recipe.kind, recipe.evaluations)])
+    return round(estimate.median - outcome.shared, 1)
 
 
-def _learning_notes(outcome: Outcome, stage: PlanStage, chooser: Chooser) -> list[Note]:
-    if outcome.not_learned:
-        text = f"it gave the plain picture and learned nothing, because {outcome.not_learned[0]}."
-        return [Note(text, is_warning=True)]
-    done, left = stage.lesson.queues_done, stage.lesson.queues_left
-    choice = chooser.cheapest(outcome.target)
-    ahead = f"Later pictures will take {choice.evaluations} of {stage.lesson.evaluations}."
-    return [
-        Note(f"learning, {done} of about {done + left}. This is the plain picture."),
-        Note(f"Trying fast runs of it took {outcome.extra_evaluations} more evaluations."),
-        Note("Queue another seed or prompt." if left else ahead),
-    ]
-
-
-def _sampling_notes(
-    outcome: Outcome, stage: PlanStage, chooser: Chooser, estimate: float | None, timeline: Timeline
-) -> list[Note]:
-    asked = f"You asked for at least {outcome.fidelity:g} dB: {meaning_of(outcome.fidelity)}."
-    if stage.kind == "plain" and stage.run:
-        return [Note("it gave the plain picture, as it did while learning. Change the seed.")]
-    if stage.kind == "plain":
-        best = max((point["tenth_percentile"] for point in curve_of(stage, chooser)), default=0)
-        remedy = f"Lower fidelity to {math.floor(best)} to go faster"
-        remedy = remedy if best >= 15 else "These steps are too few to skip any"
-        cause = f"nothing faster keeps {outcome.fidelity:g} dB"
-        return [Note(f"it has settled on the plain run, since {cause}. {remedy}.")]
-    real, count = timeline.real_evaluations(), len(timeline.evaluations)
-    work = f"{real} of {count} evaluations, {count / max(real, 1):.1f}x less work"
-    notes = [Note(f"ran {work}, by {KINDS[stage.kind]}.")]
-    reasons = {each.decision.reason for each in timeline.evaluations if each.decision}
-    excess = 0 if outcome.difficulty is None else chooser.excess(outcome.difficulty)
-    if (
-        outcome.fallback_cause
-        or excess > choosing.STRANGE
-        or reasons & {Reason.FORECAST_MISSED, Reason.FALLBACK}
-    ):
-        cause = outcome.fallback_cause or "its forecasts missed by far more than in learning"
-        remedy = "Check it with Measure Fidelity, or press Forget"
-        notes.append(Note(f"this is unlike anything learned: {cause}. {remedy}.", True))
+def _this_picture(outcome: Outcome, real: int, count: int, estimate: float | None) -> list[Note]:
+    kind = outcome.recipe.kind if outcome.recipe else "plain"
+    if kind == "plain" or real >= count:
+        notes = [Note("this is the plain picture.")]
+    else:
+        work = f"{real} of {count} evaluations, {count / max(real, 1):.1f}x less work"
+        notes = [Note(f"ran {work}, by {KINDS[kind]}.")]
+    if outcome.is_repeat:
+        notes.append(Note("That is how it made this seed's picture before."))
+    if outcome.is_old_plan:
+        notes.append(Note("It follows a plan of Slipstream 0.2. Empty plan to let it learn on."))
     if estimate is not None:
-        is_under = estimate < outcome.fidelity
-        remedy = " That is probably under your fidelity: raise it, or bypass this node." * is_under
-        notes.append(Note(f"This picture should have about {estimate:.0f} dB.{remedy}", is_under))
+        notes.append(Note(f"This picture should have about {estimate:.0f} dB."))
+    is_unchecked = kind != "plain" and real < count and not outcome.scores
+    if is_unchecked and (outcome.failure or outcome.forecasts == "unusual"):
+        cause = outcome.failure or "its forecasts were not as good or bad as usual"
+        notes.append(Note(f"it may be under your fidelity, since {cause}.", bool(outcome.failure)))
+    if outcome.extra_evaluations:
+        kept = (f", and {s.evaluations} kept {min(s.decibels):.0f} dB" for s in outcome.scores[:1])
+        extra = counted(outcome.extra_evaluations, "more evaluation")
+        notes.append(Note(f"Checking a faster run of it took {extra}{next(kept, '')}."))
+    if outcome.causes:
+        notes.append(Note(f"it learned nothing, because {outcome.causes[0]}.", is_warning=True))
+    return notes + outcome.notes
+
+
+def _prospects(outcome: Outcome, adviser: Adviser) -> list[Note]:
+    if outcome.state == "pinned" or outcome.is_old_plan or outcome.causes:
+        return []
+    choice, count, asked = adviser.choice, adviser.plain.evaluations, f"{outcome.fidelity:g} dB"
+    checked = f"From {counted(adviser.checked_pictures, 'checked picture')} of this kind"
+    checked = checked if adviser.checked_pictures else "From other settings"
+    if choice:
+        kept = f"nine in ten should keep {choice.tenth_percentile - outcome.shared:.0f} dB"
+        text = f"Later pictures will take {choice.evaluations} of {count}. {checked}, {kept}"
+        notes = [Note(f"{text}; you asked for {asked}.")]
+    elif not adviser.estimates:
+        notes = [Note("These steps are too few to skip any.")]
+    elif adviser.can_gain() or not adviser.checked_pictures:
+        notes = [Note(f"It is not yet sure of a way that keeps {asked}.")]
+    else:
+        best = max(
+            (p["tenth_percentile"] for p in curve_of(adviser.scored, count, outcome.shared)),
+            default=0,
+        )
+        remedy = f" Lower fidelity to {math.floor(best)} to go faster."
+        remedy *= 15 <= best < outcome.fidelity
+        notes = [Note(f"{checked}, nothing faster keeps {asked}, so it samples plainly.{remedy}")]
     if outcome.samplers > 1:
         notes.append(Note(f"It leaves room for the errors of {outcome.samplers} samplers in all."))
-    return [*notes, Note(asked)]
+    if ratio := adviser.less_work():
+        work = f"{ratio:.1f}x less work" if ratio >= 1 else f"{1 / ratio - 1:.0%} more work"
+        notes.append(Note(f"So far, checks included, it has done {work} than plain sampling."))
+    return notes

@@ -24,9 +24,15 @@ Result = TypeVar("Result")
 
 class Run:
     def __init__(
-        self, job: SamplingJob, methods: list[MethodRun], events: PageEvents | None
+        self,
+        job: SamplingJob,
+        methods: list[MethodRun],
+        events: PageEvents | None,
+        when_computed: Callable[[], None] = lambda: None,
     ) -> None:
         self._job, self._methods, self._events = job, methods, events
+        self._when_computed = when_computed
+        self.denoised: torch.Tensor | None = None  # The last callback got this.
         self.timeline = Timeline(job.schedule, Clock(job.guider.model_patcher.load_device))
         spans = [method.spans for method in methods if method.spans]
         if len(spans) > 1:
@@ -57,6 +63,7 @@ class Run:
             self._events.send("steps", progress)
         for method in self._methods:
             denoised = method.preview(denoised)
+        self.denoised = denoised
         return None if inner is None else inner(step, denoised, *args)
 
     def release(self) -> None:
@@ -86,7 +93,9 @@ class Run:
             compute = partial(method.evaluate, Evaluation(record, compute, recorded, calls))
         denoised = compute(x, model_options)
         decision = Decision(Reason.OTHER_CACHE) if self._job.core_cache else record.decision
-        if decision and not record.calls:
+        if record.calls:
+            self._when_computed()
+        elif decision:
             record.calls = [call.skipped(decision) for call in self._last_calls]
         return denoised
 

@@ -22,6 +22,7 @@ from ..job import JobOutline, SamplingJob
 from ..method import Method, MethodRun, Plan, Sampled
 from ..rehearsal import separate_copy
 from ..streams import all_conds
+from .progress import Progress
 from .run import Run
 from .summary import publish
 
@@ -121,30 +122,38 @@ def around_sampler(
     memory = preparation.memory if preparation else {}
     runs = {slot: method.start(job, memory.get(slot)) for slot, method in methods.items()}
     samples_again = any(method.samples_again for method in runs.values())
-    again = Repeater(job, executor, extra_args) if samples_again else None
+    progress = Progress(callback, list(runs.values()))
+    again = Repeater(job, executor, extra_args, progress) if samples_again else None
     events = PageEvents(*job.nodes.values())
     run = Run(job, list(runs.values()), events)
     with _releasing(list(runs.values())):
         with _leading_to(run, guider, extra_args) as arguments:
-            callback = partial(run.callback, callback)
+            callback = partial(run.callback, progress.step if again else callback)
             latent = executor(guider, sigmas, arguments, callback, *inputs, *args, **kwargs)
             run.timeline.finish()
+        result = Sampled(latent, run.timeline, run.denoised)
         for method in runs.values():
-            if again and method.samples_again:
-                method.after_sampling(Sampled(latent, run.timeline), again.sample)
+            better = again and method.samples_again and method.after_sampling(result, again.sample)
+            if better:
+                result = better
+                progress.deliver(better.denoised, better.latent)
             method.release()
-    report = partial(publish, job, run.timeline, runs, latent, events)
+        progress.finish()
+    report = partial(publish, job, result.timeline, runs, result.latent, events)
     if preparation:
         preparation.reports_due.append(report)
     else:  # Another pack's guider went round the outer wrapper.
         report()
-    return latent
+    return result.latent
 
 
 class Repeater:
     """Samples a job again, unseen and with no lossy speed-up. It is made before the first run."""
 
-    def __init__(self, job: SamplingJob, executor: WrapperExecutor, extra_args: Options) -> None:
+    def __init__(
+        self, job: SamplingJob, executor: WrapperExecutor, extra_args: Options, progress: Progress
+    ) -> None:
+        self._progress = progress
         self._job, self._executor, self._extra_args = job, executor, extra_args
         self._sampler = separate_copy(job.sampler)
         self._inputs = [None if t is None else t.clone() for t in (job.noise, job.latent_image)]
@@ -155,7 +164,7 @@ class Repeater:
         job, rest = self._job, copy.copy(self._executor)  # Other nodes' wrappers run again too.
         rest.class_obj = sampler = separate_copy(self._sampler)
         rest.original = sampler.sample
-        run = Run(job, methods, None)
+        run = Run(job, methods, None, self._progress.computed)
         # Other nodes drop their state only here, and this run must not inherit the last one's.
         running = [each for each in job.patchers if getattr(each.model, "current_patcher", None)]
         for patcher in running:
@@ -175,7 +184,7 @@ class Repeater:
                 job.guider, job.sigmas.clone(), arguments, callback, *inputs, job.mask, True
             )
             run.timeline.finish()
-        return Sampled(latent, run.timeline)
+        return Sampled(latent, run.timeline, run.denoised)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from slipstream.harness.benchmarks import sampling
 from slipstream.harness.demo import architectures
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.runtime.blocks import hooks
-from slipstream.runtime.methods.auto_cache.requests import GuiderRequest
+from slipstream.runtime.methods.forecasting.requests import GuiderRequest
 from support import patches
 from support.models import (
     auto_cache,

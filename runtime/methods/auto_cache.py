@@ -1,46 +1,45 @@
 """Auto Cache: chooses a step policy for the sampler, and lets it answer each evaluation."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 
-from ....cache_backends.auto.config import AutoCacheConfig
-from ....cache_backends.auto.default import default_policy
-from ....cache_backends.auto.placement import least_evaluations
-from ....cache_backends.auto.policy import StepPolicy
-from ....cache_backends.decision import Decision, Reason
-from ....cache_backends.profiles.planning import EvaluationPlan, Planner
-from ....cache_backends.profiles.policy import ProfilePolicy
-from ....cache_backends.profiles.profile import DoesNotFit, Profile
-from ....cache_backends.profiles.trials import lead_over_default
-from ...blocks.memory import MemoryPlan
-from ...options import Options
-from ...reporting.records import CallRecord, Note
-from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Evaluation, MethodRun, Nesting
-from ...sampling.rehearsal import CannotForecast, Rehearsal
-from ...sampling.timeline import Timeline
-from ..cache import CacheMethod, CacheRun
-from ..diagnosis import BYPASSES_GUIDER
-from .conditions import bands_of, conditions_of, response_of
-from .policy_run import LATENTS_HELD, PolicyRun
-from .profile_files import why_missing
+from ...cache_backends.auto.config import AutoCacheConfig
+from ...cache_backends.auto.default import default_policy
+from ...cache_backends.auto.placement import least_evaluations
+from ...cache_backends.auto.policy import StepPolicy
+from ...cache_backends.decision import Decision, Reason
+from ...cache_backends.learning.choosing import Chooser
+from ...cache_backends.learning.learned import Learned
+from ...cache_backends.learning.records import Recipe
+from ...cache_backends.profiles.policy import ProfilePolicy
+from ...cache_backends.profiles.profile import DoesNotFit
+from ..blocks.memory import MemoryPlan
+from ..options import Options
+from ..reporting.records import CallRecord, Note, counted
+from ..sampling.job import JobOutline, SamplingJob
+from ..sampling.method import Evaluation, MethodRun, Nesting
+from ..sampling.rehearsal import CannotForecast, Rehearsal
+from ..sampling.timeline import Timeline
+from .cache import CacheMethod, CacheRun
+from .diagnosis import BYPASSES_GUIDER
+from .forecasting.policy_run import LATENTS_HELD, PolicyRun
+from .learning.conditions import conditions_of, job_of, picture_of, response_of
+from .learning.profile_files import why_missing
+from .learning.recipes import policy_for
 
 LEAST_WITH_A_PROFILE = 2  # It counts real evaluations.
-LARGEST_LOSS = 0.5  # A profile that its trials put this many dB under the default is not used.
+LARGEST_LOSS = 1.0  # A profile that its trials put this many dB under the default is not used.
 LARGE_MISS, LONG_SHARE = 0.3, 1 / 3  # Such misses, through this share of a run, get a warning.
-PLANS_KEPT = 16
 
 
 @dataclass(frozen=True)
 class AutoCacheMethod(CacheMethod[AutoCacheConfig]):
     nesting = Nesting.SCHEDULE
 
-    profile: Profile | None = None  # It is what the file held, if the config names one that exists.
-    # Planning takes up to a second, and ComfyUI keeps this method from queue to queue.
-    plans: dict[Hashable, EvaluationPlan] = field(default_factory=dict, compare=False)
+    profile: Learned | None = None  # It is what the file held, if the config names one that exists.
 
     def memory_plan(self, job: JobOutline) -> MemoryPlan | None:
         if self.config.speedup == 1:
@@ -58,7 +57,7 @@ class AutoCacheRun(CacheRun):
         self, method: AutoCacheMethod, job: SamplingJob, memory: MemoryPlan | None
     ) -> None:
         super().__init__(method, job, memory)
-        self._config, self._plans = method.config, method.plans
+        self._config = method.config
         self._run: PolicyRun | None = None
         self._rehearsal: Rehearsal | None = None
         self._profile_policy: ProfilePolicy | None = None
@@ -96,7 +95,7 @@ class AutoCacheRun(CacheRun):
             return None
         return default_policy(rehearsal.schedule, rehearsal.response, real, self.job.mask)
 
-    def _policy_from(self, profile: Profile | None) -> ProfilePolicy | None:
+    def _policy_from(self, profile: Learned | None) -> ProfilePolicy | None:
         job, name = self.job, self._config.profile
         if not name:
             return None
@@ -104,27 +103,24 @@ class AutoCacheRun(CacheRun):
             if profile is None:
                 raise DoesNotFit(why_missing(name))
             response_of(job)
-            entry = profile.for_run(conditions_of(job))
-            budget = self._budget(LEAST_WITH_A_PROFILE)
-            lead = lead_over_default(entry.trials, budget) or 0
-            if lead < -LARGEST_LOSS and budget >= least_evaluations(job.rehearsal.schedule):
-                raise DoesNotFit(f"the profile did {-lead:.0f} dB worse in its own trials")
+            entry = profile.entry_for(conditions := conditions_of(job))
+            budget, picture = (
+                self._budget(LEAST_WITH_A_PROFILE),
+                picture_of(job, job_of(job, conditions), 0),
+            )
+            chooser = Chooser(profile.scores, picture.job, picture.prompt, entry.pictures)
+            has_rival = least_evaluations(job.rehearsal.schedule) <= budget < len(conditions.times)
+            if has_rival and chooser.has_scored("profile") and chooser.has_scored("default"):
+                own, rival = chooser.estimates([("profile", budget), ("default", budget)])
+                if (loss := rival.median - own.median) > LARGEST_LOSS:
+                    raise DoesNotFit(f"the profile did {loss:.0f} dB worse in its own trials")
+            policy = policy_for(job, Recipe(kind="profile", evaluations=budget), entry)
         except DoesNotFit as cause:
             text = f"it used the default policy and not the profile {name!r}, because {cause}."
             self._profile_notes.append(Note(text, is_warning=True))
             return None
-        schedule, response = job.rehearsal.schedule, response_of(job)
-        key = (entry.conditions, job.rehearsal.response_bytes(), budget)
-        if key not in self._plans:
-            if len(self._plans) >= PLANS_KEPT:
-                self._plans.clear()
-            self._plans[key] = Planner(entry.statistics, schedule, response, entry.changes).plan(
-                budget
-            )
-        self._pictures_learned = entry.statistics.pictures
-        return ProfilePolicy(
-            self._plans[key], schedule, response, bands_of(job), job.mask, entry.changes
-        )
+        self._pictures_learned = entry.pictures
+        return cast(ProfilePolicy, policy)
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         denoised = (self._run or MethodRun()).evaluate(evaluation, x, options)
@@ -156,7 +152,7 @@ class AutoCacheRun(CacheRun):
     def title(self) -> str:
         if (pictures := self._pictures_learned) is None:
             return super().title()
-        learned = "1 picture" if pictures == 1 else f"{pictures} pictures"
+        learned = counted(pictures, "picture")
         return f"{super().title()} (profile {self._config.profile!r}, learned from {learned})"
 
     def setup_notes(self) -> list[Note]:

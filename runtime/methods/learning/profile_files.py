@@ -2,15 +2,15 @@
 
 import difflib
 import hashlib
-import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
-from ....cache_backends.profiles.profile import Entry, Profile
-from ....cache_backends.profiles.stored import StoredEntry
-from ...reporting.formats import NEWEST, PROFILE, FromNewerVersion, read_stored
-from ..folder import FOLDER, folders, locked, replace_file
+from ...reporting.formats import NEWEST, PROFILE, FromNewerVersion, StoredProfile
+from ..folder import FOLDER, folders
+from . import store
 
+EMPTY = StoredProfile(format=PROFILE, version=NEWEST[PROFILE])
 LONGEST_NAME = 60  # A file system may count each character four times over.
 # Some system forbids these in a file's name, or would take them for a folder or a device.
 UNSAFE = re.compile(r'[<>:"/\\|?*\x00-\x1f]|^\.|\.$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.I)
@@ -57,18 +57,15 @@ def fingerprint(name: str | None) -> str:
         paths = [path_of(name)] if name else []
         if name is None:
             paths = sorted(path for folder in folders() for path in folder.glob("*.json"))
-        return " ".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
+        return " ".join(hashlib.sha256(store.content_of(path)).hexdigest() for path in paths)
     except (ValueError, OSError):  # The node itself says what is wrong.
         return ""
 
 
-def read(name: str) -> Profile | None:
+def read(name: str) -> StoredProfile | None:
     path = path_of(name)
     try:
-        entries = read_stored(path.read_bytes(), PROFILE)["entries"]
-        return Profile(tuple(StoredEntry.model_validate(e, strict=False).entry() for e in entries))
-    except FileNotFoundError:
-        return None
+        return None if (stored := store.read(path, EMPTY)) is EMPTY else stored
     except (ValueError, OSError) as error:
         may_be_sound = isinstance(error, FromNewerVersion | OSError)
         remedy = "" if may_be_sound else " Use another name, or delete it and learn again."
@@ -78,12 +75,7 @@ def read(name: str) -> Profile | None:
         ) from error
 
 
-def add(name: str, entry: Entry) -> Profile:
-    """Adds to what the file holds now, which another server may have changed."""
-    path = path_of(name).resolve()  # Two servers may each have a link to one file.
-    with locked(path.parent):
-        profile = (read(name) or Profile()).with_entry(entry)
-        entries = [StoredEntry.of(each).model_dump() for each in profile.entries]
-        content = {"format": PROFILE, "version": NEWEST[PROFILE], "entries": entries}
-        replace_file(path, json.dumps(content, separators=(",", ":"), allow_nan=False))
-    return profile
+def update(
+    name: str, change: Callable[[StoredProfile], StoredProfile]
+) -> tuple[StoredProfile, str]:
+    return store.update(path_of(name), EMPTY, change)

@@ -1,0 +1,1 @@
+"""Learning: what trials have shown of a model, and which way of sampling that supports."""

@@ -1,1 +1,0 @@
-"""Speed Up: chooses the cheapest way of sampling that keeps a fidelity, from measured trials."""

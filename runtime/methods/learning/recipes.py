@@ -1,0 +1,133 @@
+"""Turns a recipe into a step policy, and samples by it."""
+
+import logging
+import math
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from ....cache_backends.auto.default import default_policy
+from ....cache_backends.auto.policy import EvaluationSchedule, StepPolicy
+from ....cache_backends.decision import Decision, Reason
+from ....cache_backends.learning.records import Recipe
+from ....cache_backends.profiles.planning import EvaluationPlan, Planner
+from ....cache_backends.profiles.policy import ProfilePolicy, Reserve
+from ....cache_backends.profiles.profile import Conditions, DoesNotFit
+from ....cache_backends.profiles.recording import Recorder
+from ....cache_backends.profiles.stored import StoredEntry
+from ...options import Options
+from ...sampling.job import SamplingJob
+from ...sampling.method import Evaluation
+from ..forecasting.policy_run import PolicyRun
+from ..forecasting.requests import Answers
+from .conditions import bands_of, conditions_of, response_of
+
+
+@dataclass(frozen=True)
+class _Planning:
+    """All that a plan depends on. It is hashed by its first field."""
+
+    key: tuple[str, Conditions, bytes]
+    entry: StoredEntry = field(compare=False)
+    schedule: EvaluationSchedule = field(compare=False)
+    response: np.ndarray = field(compare=False)
+
+    @classmethod
+    def of(cls, job: SamplingJob, entry: StoredEntry) -> "_Planning":
+        response = response_of(job)
+        key = (entry.name, conditions_of(job), response.tobytes())
+        return cls(key, entry, job.rehearsal.schedule, response)
+
+    def planner(self) -> Planner:
+        entry = self.entry.entry().under(self.key[1])
+        return Planner(entry.statistics, self.schedule, self.response, entry.changes)
+
+
+@lru_cache(16)  # Planning takes up to a second.
+def _plans(planning: _Planning, budget: int) -> tuple[EvaluationPlan, EvaluationPlan | None]:
+    try:
+        with np.errstate(all="ignore"):
+            planner = planning.planner()
+            plan = planner.plan(budget)
+            if all(np.isfinite(mix).all() for mix in plan.mixes):
+                return plan, planner.with_more(plan)
+    except (ValueError, IndexError, ArithmeticError):
+        logging.getLogger("slipstream").debug("Planning failed", exc_info=True)
+    raise DoesNotFit("no plan can be made from the numbers in its profile")
+
+
+def improvement_db(job: SamplingJob, before: StoredEntry, after: StoredEntry, budget: int) -> float:
+    """Returns the new plan's gain over the old one, with both simulated on all that is known."""
+    plans = (_plans(_Planning.of(job, entry), budget)[0] for entry in (before, after))
+    old, new = map(_Planning.of(job, after).planner().error_of, plans)
+    return max(0.0, 10 * math.log10((old + 1e-30) / (new + 1e-30)))
+
+
+def _as_for(entry: StoredEntry, job: SamplingJob) -> Conditions:
+    """Speed Up's entries name no file, since it knows a model by its weights."""
+    return replace(conditions_of(job), parameters=entry.conditions.parameters)
+
+
+def policy_for(job: SamplingJob, recipe: Recipe, entry: StoredEntry | None) -> StepPolicy | None:
+    """Gives None for the plain run."""
+    schedule, response, budget = job.rehearsal.schedule, job.rehearsal.response, recipe.evaluations
+    if recipe.kind == "plain":
+        return None
+    if entry and any(
+        entry.conditions.differences(_as_for(entry, job), bool(entry.changes)).values()
+    ):
+        raise DoesNotFit("its profile is of another job")
+    if entry is None or response is None:
+        return default_policy(schedule, response, budget, job.mask, recipe.kind == "shorter")
+    plan, more = _plans(_Planning.of(job, entry), budget)
+    reserve = Reserve(more, recipe.more_above) if more and recipe.more_above is not None else None
+    return ProfilePolicy(plan, schedule, response, bands_of(job), job.mask, entry.changes, reserve)
+
+
+class RecipeRun(PolicyRun):
+    """One run of a picture by a recipe, with all that learning needs of it."""
+
+    def __init__(
+        self,
+        job: SamplingJob,
+        recipe: Recipe,
+        entry: StoredEntry | None,
+        known: Answers | None = None,
+    ) -> None:
+        self.recipe, self.entry, policy = recipe, entry, policy_for(job, recipe, entry)
+        self.recorder = Recorder(policy, job.rehearsal.schedule, bands_of(job))
+        super().__init__(self.recorder, job, known)
+        self.evaluations = self._unforeseen = 0  # They count the real ones.
+        self.failure = ""  # It says why its forecasts cannot be trusted.
+        self.difficulty: float | None = None
+        self._follower = policy.follower if isinstance(policy, ProfilePolicy) else None
+        self._misses: list[float] = []
+
+    def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
+        denoised = super().evaluate(evaluation, x, options)
+        if (decision := evaluation.record.decision) is None:  # The sampler has left its sigmas.
+            evaluation.record.decide(decision := Decision(Reason.FALLBACK))
+            self._unforeseen += 1
+        self.evaluations = len(self.recorder.samples) + self._unforeseen
+        if decision.reason is Reason.FORECAST_MISSED:
+            self.failure = "its forecasts missed badly"
+        if decision.distance and math.isfinite(decision.distance):
+            self._misses.append(20 * math.log10(decision.distance))
+            self.difficulty = round(min(max(fmean(self._misses), -100), 100), 2)
+        if self._follower:
+            self.difficulty = self._follower.difficulty()
+            self.failure = self._follower.fallback_cause or self.failure
+        return denoised
+
+    def drop_policy(self) -> None:
+        """Frees the latents that its policy holds, before another run needs the room."""
+        self._policy = self._follower = None
+        self.history.offsets.clear()
+        self.recorder.forget_policy()
+
+    def release(self) -> None:
+        super().release()
+        self.drop_policy()

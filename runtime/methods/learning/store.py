@@ -1,0 +1,49 @@
+"""Reads and changes a file of what was learned, whether a named profile or Speed Up's own."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar, cast
+
+from ...reporting.formats import FORMS, Header, StoredLessons, StoredProfile, read_typed
+from ..folder import locked, replace_file
+
+Stored = TypeVar("Stored", StoredProfile, StoredLessons)
+
+# What could not be written stays here, so that it is not learned and paid for again and again.
+unwritten: dict[Path, bytes] = {}
+
+
+def content_of(path: Path) -> bytes:
+    return unwritten.get(path) or path.read_bytes()
+
+
+def read(path: Path, empty: Stored) -> Stored:
+    """Gives `empty` where there is no file. Raises a ValueError or an OSError for a bad one."""
+    try:
+        return cast(Stored, _parsed(content_of(path), empty.format))
+    except (FileNotFoundError, NotADirectoryError):
+        return empty
+
+
+@lru_cache(40)
+def _parsed(content: bytes, name: str) -> Header:
+    return read_typed(content, name, FORMS[name])
+
+
+def update(path: Path, empty: Stored, change: Callable[[Stored], Stored]) -> tuple[Stored, str]:
+    """`change` gets what the file holds now, which another server may have changed.
+
+    Returns the result, and a sentence if that is only in memory.
+    """
+    try:
+        with locked(path.resolve().parent):  # Two servers may each have a link to one file.
+            stored = change(read(path, empty))
+            replace_file(path, stored.model_dump_json())
+        unwritten.pop(path, None)
+        return stored, ""
+    except OSError as error:
+        stored = change(read(path, empty))
+        unwritten[path] = stored.model_dump_json().encode()
+        cause = error.strerror or error
+        return stored, f"{path.name} cannot be written ({cause}), so a restart will lose this."

@@ -1,0 +1,275 @@
+"""Speed Up starts fast, goes on checking, and pays only while it can gain."""
+
+import re
+from itertools import accumulate, pairwise
+from types import SimpleNamespace
+
+import comfy.sample
+import comfy.samplers
+import comfy.utils
+import pytest
+import torch
+from comfy_extras.nodes_model_advanced import ModelSamplingFlux
+from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+
+from slipstream.harness.benchmarks.fidelity import speed_up as benchmark
+from slipstream.harness.benchmarks.fidelity.roughness import roughened
+from slipstream.harness.benchmarks.fidelity.subjects import Setting, subject
+from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.host import PACK_ROOT
+from slipstream.nodes.measure_fidelity import MeasureFidelity
+from slipstream.nodes.speed_up import SpeedUp
+from slipstream.runtime.methods.speed_up.report import MEANINGS
+from slipstream.runtime.reporting import journal
+from support import patches
+from support.models import auto_cache, empty_latent, sample, shared_model
+from support.speed_up import (
+    STEPS,
+    VAE,
+    cost,
+    demo_job,
+    queues,
+    report,
+    sped_up,
+    stored,
+)
+
+
+def test_the_first_queue_gives_the_half_run_and_every_seed_repeats(flux):
+    model, plain = sped_up(flux), sample(flux, STEPS)
+    made = [sample(model, STEPS, seed=seed) for seed in range(7)]
+    reports = [each.run["cache"] for each in made]
+    assert made[0].equals(sample(auto_cache(flux), STEPS)) and cost(reports[0]) <= 0.8
+    assert [each.blocks / plain.blocks for each in made] == pytest.approx(list(map(cost, reports)))
+    assert max(accumulate(cost(each) - 1 for each in reports)) < 0
+    assert {each["used"] for each in reports} >= {"default", "plain"}
+    assert cost(reports[-1]) < 0.5 and not any(each["warning"] for each in reports)
+    saved = len(reports) / sum(map(cost, reports))
+    assert f"checks included, it has done {saved:.1f}x less work" in made[-1].message
+    for seed, first in enumerate(made):
+        again = sample(sped_up(flux), STEPS, seed=seed)
+        assert again.equals(first) and again.run["cache"]["extra_evaluations"] == 0
+
+
+@pytest.mark.parametrize(
+    ("fidelity", "job"),
+    [
+        (25, {"steps": 12}),
+        (40, {}),
+        (25, {"sampler": "euler_cfg_pp", "cfg": 1.5}),
+        (25, {"sampler": "euler_ancestral"}),
+    ],
+    ids=str,
+)
+def test_the_plain_run_is_the_reference_where_the_half_run_cannot_serve(fidelity, job):
+    model, job = shared_model("flux"), {"steps": STEPS} | job
+    first = sample(sped_up(model, fidelity), **job)
+    assert first.equals(sample(model, **job)) and 1 < cost(first.run["cache"]) <= 1.5
+
+
+def test_two_fast_runs_that_are_off_alike_are_caught_by_a_plain_one():
+    def kicked(apply, call):
+        """Only the plain run makes a fifteenth call."""
+        sigma = float(call["timestep"][0])
+        run[:] = [*(each for each in run if each > sigma and run[-1] > sigma), sigma]
+        kick = 30 * (len(run) == 15) * patches.seeded(1, 16, 8, 8)
+        return apply(call["input"], call["timestep"], **call["c"]) + kick.to(call["input"])
+
+    model, run = shared_model("flux").clone(), []
+    model.set_model_unet_function_wrapper(kicked)
+    reports = queues(sped_up(model), 9)
+    assert reports[0]["used"] == "default" and reports[1]["later_evaluations"] < 10
+    assert [each["used"] for each in reports[-2:]] == ["plain"] * 2
+
+
+def test_audits_grow_rare_and_never_end():
+    reports = queues(sped_up(shared_model("flux"), 15), 48, 8)
+    audits = [index for index, each in enumerate(reports) if each["state"] == "learning"]
+    assert audits[:2] == [0, 1] and audits[-1] > 24
+    gaps = [b - a for a, b in pairwise(audits)]
+    assert gaps == sorted(gaps) and gaps[-1] > 20
+
+
+CHANGES = {
+    "mask": lambda m: (
+        m,
+        {"noise_mask": torch.eye(8)[None, None].cummax(-1).values.flip(-1).triu()},
+    ),
+    "size": lambda m: (m, {"latent": empty_latent(m, side=16)}),
+    "LoRA": lambda m: (patches.lora(m, 0.1), {}),
+    "control": lambda m: (m, {"positive": random_text(1, control=patches.FixedControl())}),
+    "prompt": lambda m: (m, {"positive": random_text(7, 11)}),
+    "8 steps": lambda m: (m, {"steps": 7}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_may_matter_is_audited_at_once(settled, change):
+    model, job = CHANGES[change](settled)
+    assert report(sped_up(model), **job)["state"] == "learning"
+    assert report(sped_up(settled))["state"] == "settled"
+
+
+def test_a_sampler_is_another_job_once_it_adds_noise():
+    model, latent = sped_up(shared_model("flux")), empty_latent(shared_model("flux"))
+    sigmas, states = torch.linspace(1, 0, 9), []
+    for seed, eta in enumerate((0, 0, 0, 1)):
+        sampler = comfy.samplers.ksampler("euler_ancestral", {"eta": eta})
+        noise, texts = comfy.sample.prepare_noise(latent, seed), (random_text(1), random_text(2))
+        with torch.inference_mode():
+            comfy.sample.sample_custom(model, noise, 1, sampler, sigmas, *texts, latent, seed=seed)
+        states.append(journal.current_runs()[-1]["cache"]["state"])
+    assert states[2:] == ["settled", "learning"]
+
+
+def test_jobs_that_differ_in_steps_denoise_cfg_shift_or_fidelity_share_evidence(settled):
+    shifted = ModelSamplingFlux().patch(settled, 1.15, 0.5, 768, 768)[0]
+    for model, job in (
+        (sped_up(settled), {"steps": 26}),
+        (sped_up(settled), {"denoise": 0.6}),
+        (sped_up(settled), {"cfg": 1.3}),
+        (sped_up(shifted), {}),
+        (sped_up(settled, 30), {}),
+    ):
+        found = report(model, **job)
+        assert found["state"] == "settled" and cost(found) < 0.6, job
+
+
+def test_a_picture_whose_forecasts_miss_more_is_audited_and_the_better_run_delivered(settled):
+    def rough(apply, call):
+        noise = patches.seeded(1, 16, 8, 8, seed=round(float(call["timestep"][0]) * 1e5))
+        return apply(call["input"], call["timestep"], **call["c"]) + level * noise.to(call["input"])
+
+    model, level, shown = settled.clone(), 0, []
+    model.set_model_unet_function_wrapper(rough)
+    assert queues(sped_up(model), 6)[-1]["state"] == "settled"
+    level = 0.5
+    ours = sample(sped_up(model), STEPS, callback=lambda _, x0, *rest: shown.append(x0))
+    assert ours.run["cache"]["state"] == "learning" and cost(ours.run["cache"]) <= 1.5
+    assert ours.equals(sample(model, STEPS, callback=lambda _, x0, *rest: shown.append(x0)))
+    assert shown[-1].equal(shown[-1 - STEPS])  # It is the sampler's denoised_output.
+
+
+def test_seeds_of_an_easy_prompt_do_not_speak_for_a_hard_one():
+    model = subject("demo-flux").model
+    easy = queues(sped_up(model, 30), 4, 28, **demo_job("red ball grass left"))[-1]
+    job = demo_job("white ring slate")
+    hard = queues(sped_up(model, 30), 4, 28, **job)
+    assert hard[0]["state"] == "learning" and "learning" in [each["state"] for each in hard[1:]]
+    assert hard[-1]["later_evaluations"] > easy["later_evaluations"]
+    back = report(sped_up(model, 30), 28, **demo_job("red ball grass left"))
+    assert back["later_evaluations"] < hard[-1]["later_evaluations"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "sampler"), [(6, "euler"), (8, "euler"), (4, "lcm"), (11, "euler_ancestral")]
+)
+def test_a_job_that_cannot_gain_is_tried_and_then_stops_paying(steps, sampler):
+    model = shared_model("flux")
+    reports = queues(sped_up(model, 70), 6, steps, sampler=sampler)
+    assert 0 < sum(cost(each) - 1 for each in reports) <= 1 and max(map(cost, reports)) <= 1.5
+    assert cost(reports[-1]) == 1 and "nothing faster keeps 70 dB" in reports[-1]["message"]
+    kinds = {"default", "profile", "shorter"} if sampler == "euler" else {"default"}
+    assert {score.kind for score in stored(model).scores} == kinds
+
+
+def test_every_rival_gets_its_trial_where_there_is_a_gain():
+    model = shared_model("flux")
+    queues(sped_up(model, 20), 15, 8)
+    assert {score.kind for score in stored(model).scores} == {"default", "profile", "shorter"}
+
+
+def test_above_a_draft_it_refuses_a_plan_that_blurs():
+    def decode(latent):
+        """Its pictures have faint detail, which fades as a latent leaves its plain run's."""
+        plain = min(plains, key=lambda each: float((each - latent).norm()))
+        kept = torch.exp(-20 * (latent - plain).norm() / plain.norm())
+        return 0.5 + 0.03 * kept * patches.seeded(1, 32, 32, 3)
+
+    model = shared_model("flux")
+    plains = [sample(model, 12, seed=100 + queue).latent for queue in range(5)]
+    vae = SimpleNamespace(decode=decode)
+    draft = queues(sped_up(model, 22, vae=vae), 5, 12)[-1]
+    guarded = report(sped_up(model, 23, vae=vae), 12, seed=100)
+    assert min(score.detail for score in stored(model).scores) < 0.9
+    assert guarded["expected"][-1]["tenth_percentile"] > 23
+    assert draft["later_evaluations"] < guarded["later_evaluations"]
+
+
+def test_it_learns_from_measure_fidelity_which_names_a_miss(settled):
+    def coarse(latent):
+        return VAE.decode(latent * 50)
+
+    for seed, vae in enumerate((VAE, SimpleNamespace(decode=coarse))):
+        before = report(sped_up(settled), seed=seed)["checked_pictures"]
+        run = sample(MeasureFidelity.execute(sped_up(settled), vae)[0], STEPS, seed=seed).run
+        assert run["cache"]["checked_pictures"] == before + 1
+        assert ("under the 25 dB" in run["fidelity"]["message"]) == (vae is not VAE)
+        if vae is VAE:
+            assert stored(settled).scores[-1].decibels[0] == pytest.approx(
+                run["fidelity"]["psnr"], abs=0.01
+            )
+
+
+def test_one_bar_covers_the_picture_and_its_trials(monkeypatch):
+    shown = []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda *a, **_: shown.append(a[:2]))
+    first = report(
+        sped_up(shared_model("flux")), 12, callback=lambda i, *a: shown.append((i + 1, a[2]))
+    )
+    shares = [done / total for done, total in shown]
+    assert len(shown) >= 12 + first["extra_evaluations"]
+    assert shares == sorted(shares) and shares[11] < 0.9 and shares[-1] == 1
+
+
+def test_a_patch_that_starts_in_mid_run_is_counted_and_stays_within_the_cost():
+    guided = SkipLayerGuidanceDiT.execute(shared_model("flux"), 0.3, 0.1, 0.5, "1", "0", 0.0)[0]
+    plain, made = sample(guided, 20), [sample(sped_up(guided), 20, seed=s) for s in range(7)]
+    assert all(each.blocks <= 1.5 * plain.blocks for each in made)
+    assert made[3].blocks == made[3].run["blocks_run"] < 0.6 * plain.blocks
+
+
+def test_a_prompt_on_a_short_range_is_never_skipped():
+    def job(strength):
+        extra = random_text(3, start_percent=0.3, end_percent=0.6, strength=strength)
+        return {"positive": random_text(1) + extra}
+
+    queues(model := sped_up(shared_model("flux"), 15), 3, **job(1))
+    weak, strong = (sample(model, STEPS, **job(strength)) for strength in (1, 10))
+    assert weak.reused_steps and not weak.equals(strong)
+
+
+def test_a_sampler_that_cannot_be_forecast_gets_the_plain_picture_and_a_warning():
+    model, job = shared_model("flux"), {"sampler": "dpm_adaptive"}
+    result = sample(sped_up(auto_cache(model)), 4, **job)
+    assert result.equals(sample(model, 4, **job)) and result.run["cache"]["warning"]
+    assert "replaced the Auto Cache" in result.message
+
+
+def test_forecasts_that_fail_never_leave_a_ruined_picture(settled):
+    model = roughened(settled, "1")
+    result = sample(sped_up(model), STEPS)
+    assert result.equals(sample(model, STEPS)) or result.run["cache"]["warning"]
+    assert sample(sped_up(model), STEPS, seed=1).equals(sample(model, STEPS, seed=1))
+
+
+def test_two_samplers_keep_the_promise_on_the_final_video():
+    setting = Setting("demo-wan", "simple", "euler", 16, 7)
+    result = benchmark.measure(benchmark.Job(setting, 22, switch=8), 5)
+    assert result.met == 5 and benchmark.less_work(result.queues[3:]) > 1.05
+    assert "2 samplers" in result.queues[-1].reports[0]["message"]
+
+
+def test_the_default_and_what_the_values_mean():
+    (fidelity,) = (each for each in SpeedUp.define_schema().inputs if each.id == "fidelity")
+    table = re.findall(r"^\| (\d+) \| (.*) \|$", (PACK_ROOT / "docs/speed-up.md").read_text(), re.M)
+    assert fidelity.default == 25
+    assert {int(db): words.lower() for db, words in table} == {
+        k: v.lower() for k, v in MEANINGS.items()
+    }
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("row", [1, 3, 8])
+def test_the_promise_and_the_speeds_on_the_demo_flux(row):
+    assert benchmark.measure(benchmark.standard_jobs(7)[row]).is_on_target
