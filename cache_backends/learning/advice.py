@@ -77,6 +77,10 @@ class Adviser:
 
     @property
     def scored(self) -> list[Estimate]:
+        """Lists the ways that have had a trial. Where failures have cost too much, none counts."""
+        has_failed = any(each.forecasts == "failed" for each in self.pictures)
+        if has_failed and self._savings() < DEAREST_QUEUE - 1 - MOST_OVER:
+            return []
         return [each for each in self.estimates if self.chooser.has_scored(each.kind)]
 
     def recipe(self) -> Recipe:
@@ -95,9 +99,14 @@ class Adviser:
         reference, total = self.reference(), most
         if reference != self.plain:
             total = min(most, self._count * (1.0 if self._near_scores else FIRST_QUEUE))
-        trials = self._trials(reference, total - reference.evaluations)
-        if trials and self._is_due(reference, trials[-1]):
-            return Advice(reference, trials, total - reference.evaluations, most)
+        room, untried = total - reference.evaluations, self._untried()
+        if untried and not self._has_hope():  # Each rival must get its turn before the savings end.
+            turns = len(untried) + (self._entry is None and not self._job.adds_noise)
+            room = min(
+                room, math.ceil(round((MOST_OVER + self._savings()) * self._count / turns, 6))
+            )
+        if (trials := self._trials(reference, room)) and self._is_due(reference, trials[-1]):
+            return Advice(reference, trials, room, most)
         # In turn with plain pictures, a plan that keeps four in five keeps the promise too. That
         # earns the audits which a few unlucky scores would otherwise have ended for good.
         was_plain = bool(self.pictures) and self.pictures[-1].recipe.kind == "plain"
@@ -164,7 +173,7 @@ class Adviser:
             return True
         if not self.choice:
             return bool(self._untried()) or self._has_hope()
-        level, since = 0, 0
+        level, since, is_known = 0, 0, self.has_audited_a_failure()
         for was_expected in {each.picture: each.was_expected for each in self.scores}.values():
             level = level + 1 if was_expected else max(0, level - 2)
         # The seeds of another prompt count as one.
@@ -172,7 +181,11 @@ class Adviser:
         kinds = {each.picture if is_same(own, each.prompt) else each.prompt for each in self.scores}
         level = min(level, len(kinds))
         for each in self.pictures:
-            since = 0 if each.tried else since + 1 + LONGEST_GAP * (each.forecasts == "unusual")
+            since = (
+                0
+                if each.tried
+                else since + 1 + LONGEST_GAP * (each.forecasts != "usual" and not is_known)
+            )
         # An audit is also due once the doubt that it would lessen has cost as much as it does.
         nearly = self._cheapest(self.scored, "fifth") or self.choice
         doubt = (self.choice.evaluations - nearly.evaluations) / self.checked_pictures
@@ -198,8 +211,6 @@ class Adviser:
     def _trials(self, reference: Recipe, room: float) -> tuple[Recipe, ...]:
         """Returns the cheapest plan that may yet do, and a rival that has had no trial."""
         untried, has_hope = self._untried(), self._has_hope()
-        if untried and not has_hope:  # Each rival must get its turn before the savings end.
-            room = min(room, math.ceil((MOST_OVER + self._savings()) * self._count / len(untried)))
         # A trial shares the first evaluation, unless it measures the noise in the answers there.
         room += self._count < 2 * BOLD_BUDGET or bool(self._entry and self._entry.roughness)
         most = room if reference == self.plain else min(room, HALF_REACH * reference.evaluations)

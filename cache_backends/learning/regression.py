@@ -44,7 +44,7 @@ class Prior:
 
 @cache
 def priors() -> dict[str, Prior]:
-    """harness/benchmarks/fidelity/priors.py fits these."""
+    """harness/benchmarks.trials.priors.py fits these."""
     return {name: Prior(**each) for name, each in json.loads(PRIORS_FILE.read_bytes()).items()}
 
 

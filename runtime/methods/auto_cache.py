@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import torch
 
 from ...cache_backends.auto.config import AutoCacheConfig
@@ -32,6 +33,7 @@ from .learning.recipes import policy_for
 
 LEAST_WITH_A_PROFILE = 2  # It counts real evaluations.
 LARGEST_LOSS = 1.0  # A profile that its trials put this many dB under the default is not used.
+LARGEST_CFG_PP, LARGEST_GAIN = 2.0, 150
 LARGE_MISS, LONG_SHARE = 0.3, 1 / 3  # Such misses, through this share of a run, get a warning.
 
 
@@ -62,6 +64,7 @@ class AutoCacheRun(CacheRun):
         self._rehearsal: Rehearsal | None = None
         self._profile_policy: ProfilePolicy | None = None
         self._profile_notes: list[Note] = []
+        self._given_up_at = 0.0
         self._pictures_learned: int | None = None  # by a profile that is in use
         if method.config.speedup == 1:
             self.held_back = "speedup is 1. Raise it to turn the cache on"
@@ -70,6 +73,9 @@ class AutoCacheRun(CacheRun):
                 self._rehearsal = rehearsal = job.rehearsal
             except CannotForecast as cause:
                 self.held_back = str(cause)
+                return
+            if cause_to_compute := _why_misses_are_magnified(job):
+                self.held_back = cause_to_compute
                 return
             self._profile_policy = self._policy_from(method.profile)
             if policy := self._profile_policy or self._default_policy(rehearsal):
@@ -84,14 +90,27 @@ class AutoCacheRun(CacheRun):
             remedy = f"Skipping begins at {needed} steps"
             if least < count:
                 remedy = f"At these steps, speedup can be {count * 10 // least / 10:g} at most"
-            if not self._config.profile and self.job.rehearsal.response is not None and count > 2:
-                remedy += ". With a profile from Learn Auto Cache Profile, 2 times are enough"
+            remedy += self._profile_advice()
             self.held_back = f"steps is {steps}, and the model must run {least} times. {remedy}"
         return max(wanted, least)
 
+    def _profile_advice(self) -> str:
+        rehearsal = self.job.rehearsal
+        can_help = rehearsal.response is not None and len(rehearsal.schedule) > 2
+        advice = ". With a profile from Learn Auto Cache Profile, 2 times are enough"
+        return advice * (can_help and not self._config.profile)
+
     def _default_policy(self, rehearsal: Rehearsal) -> StepPolicy | None:
-        real = self._budget(least_evaluations(rehearsal.schedule))
-        if real >= len(rehearsal.schedule):
+        count, least = len(rehearsal.schedule), least_evaluations(rehearsal.schedule)
+        # So small a saving is not worth a forecast's error, least of all where it cannot be repaid.
+        fewest = math.ceil(least * (2 if rehearsal.response is None else 1.25))
+        if count < fewest:
+            steps = self.job.schedule.steps
+            needed = math.ceil(fewest * steps / count)
+            self.held_back = f"steps is {steps}. Skipping begins at {needed} steps"
+            self.held_back += self._profile_advice()
+            return None
+        if (real := self._budget(least)) >= count:
             return None
         return default_policy(rehearsal.schedule, rehearsal.response, real, self.job.mask)
 
@@ -131,6 +150,12 @@ class AutoCacheRun(CacheRun):
                 "every step from there on was computed. Another node changes the steps while they "
                 "run: remove it, or use Apply Cache-DiT"
             )
+        elif self._run and self._run.history.gave_up and not self._given_up_at:
+            self._given_up_at = float(evaluation.record.sigma)
+            self.held_back = (
+                f"{self._run.history.gave_up}, so every step from sigma {self._given_up_at:.3g} on "
+                "was computed"
+            )
         elif not (self._run or self.job.core_cache):
             evaluation.record.decide(Decision(Reason.DISABLED))
         return denoised
@@ -141,6 +166,11 @@ class AutoCacheRun(CacheRun):
     def release(self) -> None:
         if self._run:
             self._run.release()
+        if self._run and self._run.has_started_over:
+            self.held_back = (
+                f"{self._run.history.gave_up}, so it started over with the plain run. Lower "
+                "speedup, or bypass this node"
+            )
         if self._profile_policy and (cause := self._profile_policy.follower.fallback_cause):
             text = (
                 f"it left the profile for the default policy, because {cause}. Learn a profile on "
@@ -190,7 +220,7 @@ class AutoCacheRun(CacheRun):
                 "the picture may differ. Lower speedup, or check it with Measure Fidelity."
             )
             notes.append(Note(text, is_warning=True))
-        if not any(call.decision.reuse for call in timeline.calls()):
+        if self._given_up_at or not any(call.decision.reuse for call in timeline.calls()):
             return notes
         if sigmas := _sigmas_with(Reason.REQUEST_CHANGED, timeline):
             text = (
@@ -205,6 +235,18 @@ class AutoCacheRun(CacheRun):
             )
             notes.append(Note(text, is_warning=True))
         return notes
+
+
+def _why_misses_are_magnified(job: SamplingJob) -> str:
+    """A cfg_pp sampler adds all of the guidance on each step, however short that step is."""
+    cfg, sigmas = job.cfg or 1, np.array(job.schedule.sigmas)
+    gain = (cfg - 1) * np.quantile(sigmas[1:] / np.abs(np.diff(sigmas)).clip(min=1e-4), 0.75)
+    if not any(job.rehearsal.hooks) or (cfg <= LARGEST_CFG_PP and gain <= LARGEST_GAIN):
+        return ""
+    return (
+        f"{job.schedule.sampler} at cfg {cfg:g} would magnify a forecast's error enough to ruin "
+        "the picture. Lower cfg, or use a sampler such as euler"
+    )
 
 
 def _sigmas_with(reason: Reason, timeline: Timeline) -> str:

@@ -29,6 +29,8 @@ class Generic(ImageAndText):
     def __init__(self, network: Module) -> None:
         super().__init__(network)
         self.name = type(network).__name__
+        if not isinstance(network, Module):
+            raise NotCacheable("torch does not run it")
         lists = [(n, m) for n, m in network.named_children() if isinstance(m, torch.nn.ModuleList)]
         attribute, blocks = max(
             lists, key=lambda item: _size(item[1]), default=("", torch.nn.ModuleList())

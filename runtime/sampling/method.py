@@ -48,6 +48,10 @@ class Evaluation:
         return self.compute(x, options)
 
 
+class StartOver(Exception):
+    """A method raises this to end the run, so that the plain run is made and delivered."""
+
+
 class MethodRun:
     """A method's state and hooks for one sampling run. As it stands, it changes nothing."""
 

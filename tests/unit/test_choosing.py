@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from slipstream.cache_backends.learning.choosing import Chooser, cheapest, predicted
-from slipstream.harness.benchmarks.fidelity import tables
+from slipstream.harness.benchmarks.trials import tables
 
 HELD_OUT = tables.read(tables.HELD_OUT)
 JOB = tables.by_job(HELD_OUT["mixture-b-flow 0.01", "own"])[0]

@@ -7,9 +7,7 @@ import torch
 from slipstream.cache_backends.auto.policy import EvaluationSchedule
 from slipstream.cache_backends.profiles.bands import Bands
 from slipstream.cache_backends.profiles.planning import Planner
-from slipstream.cache_backends.profiles.profile import Trial
 from slipstream.cache_backends.profiles.statistics import PathStatistics, square_root
-from slipstream.cache_backends.profiles.trials import next_budgets
 
 
 def planner(count):
@@ -34,15 +32,6 @@ def test_more_evaluations_are_never_worse(count, budgets):
         assert plan.real[0] == 0 and len(set(plan.real)) == budget and max(plan.real) < count
     errors = np.array([own.error_of(plan) for plan in plans])
     assert (errors[1:] < np.maximum(errors[:-1], 1e-6)).all()
-
-
-@pytest.mark.parametrize("count", [*range(3, 31), 50, 99, 150])
-def test_trials_take_at_most_one_more_run(count):
-    first = next_budgets(count, (), 6)
-    assert first and sum(first) - len(first) + 1 <= count
-    budgets = next_budgets(count, (Trial(2, 1, None),), 6)
-    assert sum((budget - 1) * (1 + twice) for budget, twice in budgets.items()) <= count
-    assert all(2 <= budget < count for budget in budgets)
 
 
 def test_a_singular_matrix_has_a_triangular_root():

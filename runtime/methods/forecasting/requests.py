@@ -23,6 +23,8 @@ from ...sampling.method import Evaluation
 KEY = "slipstream_requests"
 POST_CFG, WINDOWS = "sampler_post_cfg_function", "context_handler"
 LONGEST_REACH = 1.5  # An offset is extrapolated for at most this many times the gap before it.
+LEAST_DEPARTURE, LARGEST_DEPARTURE = 0.02, 0.25  # They are shares of a velocity.
+ERRATIC = "a guider or cfg node changes the answer too much from step to step"
 
 Conds = list[list[Options]]  # ComfyUI puts None for a conditioning that it leaves out.
 Answers = dict[Hashable, list[torch.Tensor]]  # It has a tensor for each conditioning of each batch.
@@ -38,6 +40,7 @@ class GuiderHistory:
     keeps_first_answers: bool = False
     kept_answers: Answers = field(default_factory=dict)
     is_hidden: bool = False  # The guider calls the model in a way that cannot be answered for it.
+    gave_up: str = ""  # It says why every evaluation from here on is computed.
     offsets: deque[tuple[float, Answers]] = field(default_factory=lambda: deque(maxlen=2))
     _mixes: list[GuiderMix] = field(default_factory=list)
     _batches: list[Hashable] | None = None
@@ -83,6 +86,7 @@ class GuidedEvaluation:
             self._options = {**options, POST_CFG: [*hooks[:first], self._record]}
         self.has_run, self._sigma = False, 0.0
         self.best: torch.Tensor | None = None  # It is the latest word on the denoised latent.
+        self.departure: torch.Tensor | None = None  # The guider added this to a forecast.
         self._hook_arguments: Options = {}
         self._batches: list[Batch] = []
         self._fresh: Answers = {}  # The guider needed these, though a forecast was wanted.
@@ -95,7 +99,7 @@ class GuidedEvaluation:
         """Runs the guider. Returns its prediction, and whether it asked for something new."""
         history, answers = self._history, {}
         if forecast is not None and history.is_hidden:
-            return forecast, False
+            return forecast, bool(history.gave_up)
         self.has_run, self._sigma, self._batches, calls = True, sigma, [], self._evaluation.calls
         expected_calls = calls()
 
@@ -105,7 +109,7 @@ class GuidedEvaluation:
             nonlocal expected_calls
             batch, before = self._batch(model, conds, latent, x, *rest), calls()
             found = [each.clone() for each in history.first_answers.get(batch.key, ())]
-            if forecast is not None and not found:
+            if forecast is not None and not found and not history.gave_up:
                 found = history.forecast(batch.key, sigma / scale, forecast[0])
             if not found:
                 found = batch.compute(latent, batch.sigma)
@@ -121,7 +125,23 @@ class GuidedEvaluation:
         if history.keeps_first_answers:
             history.kept_answers, history.keeps_first_answers = answers, False
         history.first_answers = {}
-        return self._observe(x, sigma / scale, scale, answers, denoised, forecast is None)
+        found, is_new = self._observe(x, sigma / scale, scale, answers, denoised, forecast is None)
+        if forecast is not None and not (is_new or self._fresh) and self.has_rest:
+            self._note_departure(found[0] - forecast[0], x / scale - forecast[0])
+        return found, is_new or (forecast is not None and bool(history.gave_up))
+
+    @property
+    def has_rest(self) -> bool:
+        """Tells whether the guider does more than mix the model's answers."""
+        return bool(self._mix and self._mix.has_rest)
+
+    def _note_departure(self, departure: torch.Tensor, length: torch.Tensor) -> None:
+        """Plain CFG makes the forecast of forecast answers. A guider with a memory may not."""
+        share = float(departure.norm() / length.norm())
+        if share > LARGEST_DEPARTURE:
+            self._history.gave_up = ERRATIC
+        elif share > LEAST_DEPARTURE:
+            self.departure = departure
 
     def compute_again(self, x: torch.Tensor, sigma: float, scale: float) -> torch.Tensor:
         """Runs only the model, for an evaluation whose guider has run."""

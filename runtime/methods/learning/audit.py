@@ -15,7 +15,7 @@ from ....cache_backends.profiles.recording import TooCostly
 from ....cache_backends.profiles.stored import StoredEntry
 from ...reporting.records import Note
 from ...sampling.job import SamplingJob
-from ...sampling.method import SampleAgain, Sampled
+from ...sampling.method import SampleAgain, Sampled, StartOver
 from ..diagnosis import BYPASSES_GUIDER
 from ..fidelity.scoring import fidelities
 from .conditions import response_of, run_hash
@@ -47,6 +47,11 @@ class Audit:
         """Takes the first run's result. Raises `DoesNotFit` if nothing can be learned from it."""
         run, mask = self.first, self._job.mask
         run.drop_policy()
+        if run.has_started_over:  # `first` is the plain run, which nothing has watched.
+            self.extra_evaluations = count = len(first.timeline.evaluations)
+            self.best = self._new_run(Recipe(kind="plain", evaluations=count), shares=False)
+            self.best.evaluations = count
+            raise DoesNotFit(f"{run.history.gave_up}, and it started over with the plain run")
         if all(call.stream is None for call in first.timeline.calls()):
             raise DoesNotFit(BYPASSES_GUIDER)
         if run.recorder.asked != len(run.recorder.schedule) or run.unforeseen_sigma is not None:
@@ -141,7 +146,7 @@ class Audit:
         run.recorder.most = most - self.extra_evaluations + shared
         try:
             result = again([run])
-        except TooCostly:  # Its forecasts failed, and it computed more to make up for that.
+        except (TooCostly, StartOver):  # Its forecasts failed.
             return None
         finally:
             self.extra_evaluations += max(0, run.evaluations - shared)

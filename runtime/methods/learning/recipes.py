@@ -107,11 +107,13 @@ class RecipeRun(PolicyRun):
         self._misses: list[float] = []
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
-        denoised = super().evaluate(evaluation, x, options)
+        try:
+            denoised = super().evaluate(evaluation, x, options)
+        finally:
+            self.evaluations = len(self.recorder.samples) + self._unforeseen
         if (decision := evaluation.record.decision) is None:  # The sampler has left its sigmas.
             evaluation.record.decide(decision := Decision(Reason.FALLBACK))
-            self._unforeseen += 1
-        self.evaluations = len(self.recorder.samples) + self._unforeseen
+            self._unforeseen, self.evaluations = self._unforeseen + 1, self.evaluations + 1
         if decision.reason is Reason.FORECAST_MISSED:
             self.failure = "its forecasts missed badly"
         if decision.distance and math.isfinite(decision.distance):
@@ -120,6 +122,7 @@ class RecipeRun(PolicyRun):
         if self._follower:
             self.difficulty = self._follower.difficulty()
             self.failure = self._follower.fallback_cause or self.failure
+        self.failure = self.history.gave_up or self.failure
         return denoised
 
     def drop_policy(self) -> None:

@@ -133,6 +133,7 @@ class SpeedUpRun(MethodRun):
     def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> Sampled | None:
         audit, advice, outcome, better = self._audit, self._advice, self._outcome, None
         room = advice.most - audit.first.evaluations
+        outcome.forecasts = "failed" if audit.first.has_started_over else "usual"
         with keeping_the_picture(outcome.causes):
             audit.begin(first)
             if reference := self._reference_in_hand(room):

@@ -22,16 +22,15 @@ class Progress:
     def computed(self) -> None:
         """Counts a real evaluation of a later run."""
         self._done += 1
-        self._show(self._steps + self._done, max(self._total(), self._steps + self._done))
+        self._show(done := self._step + 1 + self._done, max(self._total(), done))
 
     def deliver(self, denoised: torch.Tensor | None, latent: torch.Tensor) -> None:
         """A sampler's node takes its `denoised_output` from the last callback."""
         if denoised is not None:
-            self.step(self._step, denoised, latent, self._steps)
-            self._show(self._steps + self._done, self._total())
+            self.step(self._steps - 1, denoised, latent, self._steps)
 
     def finish(self) -> None:
-        if self._total() > self._steps:
+        if self._done or self._total() > self._steps:
             self._show(self._total(), self._total())
 
     def _total(self) -> int:

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -19,7 +19,7 @@ from ...options import Options, with_wrapper
 from ...reporting.events import PageEvents
 from .. import core_caches
 from ..job import JobOutline, SamplingJob
-from ..method import Method, MethodRun, Plan, Sampled
+from ..method import Method, MethodRun, Plan, Sampled, StartOver
 from ..rehearsal import separate_copy
 from ..streams import all_conds
 from .progress import Progress
@@ -123,17 +123,21 @@ def around_sampler(
     runs = {slot: method.start(job, memory.get(slot)) for slot, method in methods.items()}
     samples_again = any(method.samples_again for method in runs.values())
     progress = Progress(callback, list(runs.values()))
-    again = Repeater(job, executor, extra_args, progress) if samples_again else None
+    again = Repeater(job, executor, extra_args, progress, copies_inputs=samples_again)
     events = PageEvents(*job.nodes.values())
     run = Run(job, list(runs.values()), events)
     with _releasing(list(runs.values())):
-        with _leading_to(run, guider, extra_args) as arguments:
-            callback = partial(run.callback, progress.step if again else callback)
+        result = None
+        with suppress(StartOver), _leading_to(run, guider, extra_args) as arguments:
+            callback = partial(run.callback, progress.step)
             latent = executor(guider, sigmas, arguments, callback, *inputs, *args, **kwargs)
             run.timeline.finish()
-        result = Sampled(latent, run.timeline, run.denoised)
+            result = Sampled(latent, run.timeline, run.denoised)
+        if result is None:
+            result = again.sample([])
+            progress.deliver(result.denoised, result.latent)
         for method in runs.values():
-            better = again and method.samples_again and method.after_sampling(result, again.sample)
+            better = method.samples_again and method.after_sampling(result, again.sample)
             if better:
                 result = better
                 progress.deliver(better.denoised, better.latent)
@@ -151,12 +155,19 @@ class Repeater:
     """Samples a job again, unseen and with no lossy speed-up. It is made before the first run."""
 
     def __init__(
-        self, job: SamplingJob, executor: WrapperExecutor, extra_args: Options, progress: Progress
+        self,
+        job: SamplingJob,
+        executor: WrapperExecutor,
+        extra_args: Options,
+        progress: Progress,
+        copies_inputs: bool,
     ) -> None:
         self._progress = progress
         self._job, self._executor, self._extra_args = job, executor, extra_args
         self._sampler = separate_copy(job.sampler)
-        self._inputs = [None if t is None else t.clone() for t in (job.noise, job.latent_image)]
+        # Another node may write to them, but a run that seldom starts over need not pay for that.
+        given = (job.noise, job.latent_image)
+        self._inputs = [t.clone() if copies_inputs and t is not None else t for t in given]
         self._compiler_flag = getattr(job.guider.model_options.get(KEY), "compiler_flag", None)
         self._random = random_state(job.noise.device)
 

@@ -11,6 +11,7 @@ from comfy.model_patcher import set_model_options_post_cfg_function
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_apg import APG
 from comfy_extras.nodes_context_windows import ContextWindowsManualNode
+from comfy_extras.nodes_perpneg import Guider_PerpNeg
 
 from slipstream.harness.benchmarks.fidelity import cells
 from slipstream.harness.benchmarks.fidelity.subjects import Setting, subject
@@ -230,12 +231,64 @@ def test_context_windows_are_forecast_as_one_latent():
     assert fast.error(plain) < sample(model, 6, **job).error(plain)
 
 
-def test_large_misses_through_half_a_run_get_a_warning():
-    def restless(apply, call):
+def restless(model, amount):
+    def noisy(apply, call):
         x, sigma = call["input"], float(call["timestep"][0])
         noise = patches.seeded(*x.shape, seed=round(sigma * 1e5)).to(x)
-        return apply(x, call["timestep"], **call["c"]) + 0.4 * sigma * noise
+        return apply(x, call["timestep"], **call["c"]) + amount * sigma * noise
 
-    model = shared_model("flux").clone()
-    model.set_model_unet_function_wrapper(restless)
+    model = model.clone()
+    model.set_model_unet_function_wrapper(noisy)
+    return model
+
+
+def test_large_misses_through_half_a_run_get_a_warning():
+    model = restless(shared_model("flux"), 0.25)
     assert "missed by over 30% through" in sample(auto_cache(model), 30).message
+
+
+def test_where_forecasts_are_useless_it_starts_over_with_the_plain_run():
+    model, shown = restless(shared_model("flux"), 1), []
+    ours, plain = (
+        sample(each, 30, callback=lambda _, x0, *rest: shown.append(x0))
+        for each in (auto_cache(model), model)
+    )
+    assert ours.equals(plain) and shown[-31].equal(shown[-1])
+    assert "started over" in ours.message and plain.blocks < ours.blocks < 1.25 * plain.blocks
+
+
+class RepeatsHalfOfItsAnswer(comfy.samplers.CFGGuider):
+    """As LTX-2's guider does with skip_step."""
+
+    count = 0
+
+    def predict_noise(self, *args, **kwargs):
+        denoised, self.count = super().predict_noise(*args, **kwargs), self.count + 1
+        if self.count % 2 == 0:
+            denoised = torch.cat([denoised[:, :, :1], self.last[:, :, 1:]], 2)
+        self.last = denoised
+        return denoised
+
+
+@pytest.mark.parametrize("kind", ["APG", "Perp-Neg", "skip_step"])
+def test_a_guider_that_forecasts_cannot_follow_beats_fewer_steps_by_far(kind):
+    demo = subject("demo-wan")
+    demo = replace(demo, latent=demo.latent[:2], text=demo.text[:2])
+    texts = [demo.conditioning(), demo.conditioning(negative=True)]
+    model = APG.execute(demo.model, 1.0, 5.0, -0.75)[0] if kind == "APG" else demo.model
+
+    @torch.inference_mode()
+    def pictures(model, steps):
+        guider = {"Perp-Neg": Guider_PerpNeg, "skip_step": RepeatsHalfOfItsAnswer}
+        guider = guider.get(kind, comfy.samplers.CFGGuider)(model)
+        other = [replace(demo, text=demo.other_text[:2]).conditioning()] * (kind == "Perp-Neg")
+        guider.set_conds(texts[0], *other, texts[1])
+        guider.set_cfg(4, *[1.0] * len(other))
+        noise, euler = patches.seeded(*demo.latent.shape), comfy.samplers.sampler_object("euler")
+        latent = guider.sample(
+            noise, demo.latent, euler, sigmas_of(model, steps), disable_pbar=True
+        )
+        return demo.decode(latent)
+
+    plain, ours, half = pictures(model, 20), pictures(auto_cache(model), 20), pictures(model, 10)
+    assert (ours - plain).square().mean() < 0.1 * (half - plain).square().mean()

@@ -88,6 +88,12 @@ def test_cfg_pp_samplers_gain(sampler):
     assert result.error(plain) < sample(model, 9, **job).error(plain)
 
 
+def test_a_cfg_pp_sampler_at_a_high_cfg_is_left_alone():
+    model, job = shared_model("flux"), {"sampler": "euler_cfg_pp", "cfg": 3}
+    result = sample(auto_cache(model), 16, **job)
+    assert result.equals(sample(model, 16, **job)) and "at cfg 3 would magnify" in result.message
+
+
 def test_another_nodes_post_cfg_function_is_not_taken_for_the_samplers():
     def late_hook(model, x, sigmas, extra_args, **keywords):
         def hooked(x, sigma, model_options, **others):

@@ -14,7 +14,7 @@ import torch
 from slipstream.harness.benchmarks import sampling
 from slipstream.nodes.auto_cache import ApplyAutoCache
 from slipstream.runtime.methods import calibrations
-from slipstream.runtime.methods.auto_cache import profile_files
+from slipstream.runtime.methods.learning import profile_files
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.diffusers_twins import demo_model
@@ -88,7 +88,7 @@ def changed(key, change):
     [
         (lambda text: text[:-2], "Expecting"),
         (lambda text: "", "Expecting value"),
-        (lambda text: text.replace('"version":1', '"version":2'), "from a newer Slipstream"),
+        (lambda text: text.replace('"version":2', '"version":3'), "from a newer Slipstream"),
         (lambda _: (SAMPLES / "teacache_calibration_v1.json").read_text(), "a slipstream.teacache"),
         (changed("roots", lambda roots: [root[1:] for root in roots]), "not as long"),
         (changed("deviations", lambda values: [float("nan"), *values[1:]]), "finite"),
@@ -96,7 +96,10 @@ def changed(key, change):
         (changed("pictures", lambda _: 0), "pictures"),
         (changed("pictures", lambda _: 10**400), "pictures"),
         (changed("values", lambda values: [10**400] * len(values)), "values"),
-        (changed("trials", lambda trials: [trials[0] | {"pictures": 10**400}]), "pictures"),
+        (
+            lambda text: text.replace('"learned_from":0', f'"learned_from":{10**400}'),
+            "learned_from",
+        ),
         (changed("roots", lambda roots: [[0.0] * len(root) for root in roots]), "roots say"),
         (changed("roots", lambda roots: [[1.0] + [0.0] * len(r[1:]) for r in roots]), "roots say"),
     ],
@@ -171,13 +174,28 @@ def test_a_failure_after_the_plain_run_keeps_the_picture_and_the_file(stored, mo
 
 def test_writers_at_the_same_time_lose_nothing(stored):
     """Each takes the lock through a handle of its own, as another server would."""
-    (entry,) = profile_files.read("p").entries
+    entry = profile_files.read("p").entries[0].entry()
+
+    def add(number):
+        profile_files.update("p", lambda old: old.with_entry(replace(entry, runs=(str(number),))))
+
     with ThreadPoolExecutor(4) as threads:
-        list(
-            threads.map(lambda i: profile_files.add("p", replace(entry, runs=(str(i),))), range(24))
-        )
+        list(threads.map(add, range(24)))
     (merged,) = profile_files.read("p").entries
-    assert merged.statistics.pictures == len(set(merged.runs)) == 25
+    assert merged.pictures == len(set(merged.runs)) == 25
+
+
+@pytest.mark.parametrize("name", ["profile_v1_with_trials", "profile_v2"])
+def test_a_stored_profile_keeps_its_curve(profiles, name):
+    profiles.mkdir()
+    shutil.copy(SAMPLES / f"{name}.json", profiles / "p.json")
+    scores = profile_files.read("p").scores
+    assert {score.kind for score in scores} == {"profile", "default"} and len(scores) >= 8
+    report = sample(learning(demo_model("flux")), 16, latent=torch.zeros(1, 16, 12, 12)).run[
+        "learning"
+    ]
+    curve = [point["tenth_percentile"] for point in report["expected"]]
+    assert report["pictures"] == 5 and curve == sorted(curve, reverse=True) and len(curve) >= 4
 
 
 def test_version_1_still_opens_and_can_be_added_to(profiles):
@@ -208,4 +226,4 @@ def test_a_profile_that_another_program_has_open_is_still_added_to(stored, monke
         monkeypatch.setattr("pathlib.Path.replace", raising(PermissionError("Access is denied")))
     with stored.open("rb"):
         assert sample(learning(shared_model("wan")), 8).run["learning"]["learned"]
-    assert profile_files.read("p").entries[0].statistics.pictures == 2
+    assert profile_files.read("p").entries[0].pictures == 2

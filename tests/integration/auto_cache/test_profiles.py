@@ -1,7 +1,6 @@
 """Learning a profile, and sampling with it."""
 
 import shutil
-from dataclasses import replace
 
 import comfy.samplers
 import numpy as np
@@ -12,13 +11,13 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 
 from slipstream.cache_backends.profiles import bands
-from slipstream.cache_backends.profiles.recording import PathRecorder
+from slipstream.cache_backends.profiles.recording import Recorder
 from slipstream.harness.benchmarks.fidelity.roughness import roughened
 from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.standins.loaders import Autoencoder
 from slipstream.nodes.learn_profile import LearnProfile
 from slipstream.nodes.measure_fidelity import MeasureFidelity
-from slipstream.runtime.methods.auto_cache import profile_files
+from slipstream.runtime.methods.learning import profile_files
 from support import patches
 from support.diffusers_twins import demo_model
 from support.models import auto_cache, empty_latent, learn, learning, sample, shared_model, teacache
@@ -62,6 +61,13 @@ def test_every_sampler_without_noise_is_learned_exactly_and_served(sampler):
     assert fast.error(plain) < sample(model, 5, **job).error(plain)
 
 
+@pytest.mark.parametrize("steps", [3, 4, 5, 7])
+def test_trials_take_at_most_one_more_run(steps):
+    for seed in range(2):
+        run = sample(learning(shared_model("flux")), steps, seed=seed).run["learning"]
+        assert 0 < run["extra_evaluations"] <= steps
+
+
 def test_learning_gives_the_plain_picture_in_either_precision(model):
     assert learn(model, 6, queues=1, cfg=3).equals(sample(model, 6, seed=100, cfg=3))
 
@@ -78,11 +84,10 @@ def test_a_figure_comes_only_from_a_picture_that_was_new(profiles):
     second = sample(LearnProfile.execute(model, "p", vae)[0], 12, seed=5).run["learning"]
     assert second["pictures"] == 2 and "had not learned from" in second["message"]
     assert second["expected"]
-    for point in second["expected"]:
-        measured = MeasureFidelity.execute(auto_cache(model, point["speedup"], "first"), vae)[0]
-        psnr = sample(measured, 12, seed=5).run["fidelity"]["psnr"]
-        assert point["psnr"] == pytest.approx(psnr, abs=0.1)
-        assert point["tenth_percentile"] < psnr - 5
+    for score in (each for each in profile_files.read("p").scores if each.kind == "profile"):
+        fast = auto_cache(model, 12 / score.evaluations, "first")
+        psnr = sample(MeasureFidelity.execute(fast, vae)[0], 12, seed=5).run["fidelity"]["psnr"]
+        assert score.decibels[0] == pytest.approx(psnr, abs=0.1) and score.learned_from == 1
 
 
 def test_it_says_when_more_runs_add_little():
@@ -159,14 +164,38 @@ def test_a_nearby_schedule_is_served(pixels, steps):
 
 
 @pytest.mark.parametrize(
+    "job", [{"sampler": "dpmpp_2m"}, {"denoise": 0.6}, {"denoise": 0.3}, {"steps": 12}], ids=str
+)
+def test_a_profile_is_carried_to_another_sampler_a_lower_denoise_and_fewer_steps(job):
+    model, latent = demo_model("flux"), torch.zeros(4, 16, 12, 12)
+    learn(model, 20, latent=latent)
+    job = {
+        "steps": 20,
+        "latent": sample(model, 6, latent).latent if "denoise" in job else latent,
+    } | job
+    plain, ours, default = (
+        sample(each, seed=1, **job)
+        for each in (model, *(auto_cache(model, job["steps"] / 6, name) for name in ("p", "")))
+    )
+    assert uses_the_profile(ours) and ours.error(plain) < 1.12 * default.error(plain)  # 1 dB
+
+
+def test_a_profile_of_a_low_denoise_does_not_serve_a_high_one():
+    learn(shared_model("wan"), 14, queues=1, denoise=0.3)
+    assert (
+        "this denoise or start_at_step gives 100%"
+        in sample(auto_cache(shared_model("wan"), 2, "p"), 14).message
+    )
+
+
+@pytest.mark.parametrize(
     ("kind", "name", "job", "cause"),
     [
         ("wan", "other", {}, "there is no other.json in models/slipstream"),
         ("wan", "pp", {}, "The nearest name is 'p'"),
         ("flux", "p", {}, "on another model"),
-        ("wan", "p", {"sampler": "dpmpp_2m"}, "with euler, and this is dpmpp_2m"),
-        ("wan", "p", {"denoise": 0.3}, "with another denoise"),
-        ("wan", "p", {"scheduler": "karras"}, "with another scheduler or shift"),
+        ("wan", "p", {"sampler": "euler_cfg_pp"}, "with euler, and this is euler_cfg_pp"),
+        ("wan", "p", {"scheduler": "karras"}, "89% noise halfway, and this scheduler"),
         ("wan", "p", {"steps": 20}, "learned at 14 steps, and this is 20"),
         ("wan", "p", {"cfg": 4.0}, "at cfg 1.0, and this is 4.0"),
         ("wan", "p", {"sampler": "euler_ancestral"}, "no earlier step can foretell"),
@@ -264,13 +293,13 @@ def test_a_prompts_range_is_learned():
 
 def test_learning_keeps_only_a_sample_of_each_step(monkeypatch):
     monkeypatch.setattr(bands, "SAMPLE_SIZE", 2000)
-    model, held, statistics = shared_model("wan"), [], PathRecorder.statistics
+    model, held, statistics = shared_model("wan"), [], Recorder.statistics
 
-    def watch(self, pictures):
+    def watch(self, *args):
         held.extend(t for kept in self.samples for t in (*kept.latent, *kept.velocity))
-        return statistics(self, pictures)
+        return statistics(self, *args)
 
-    monkeypatch.setattr(PathRecorder, "statistics", watch)
+    monkeypatch.setattr(Recorder, "statistics", watch)
     latent = empty_latent(model, side=32)
     learn(model, 12, latent=latent)
     assert {t.device.type for t in held} == {"cpu"}
@@ -284,7 +313,7 @@ def test_learning_keeps_only_a_sample_of_each_step(monkeypatch):
 def test_a_rough_models_noise_is_learned_apart_from_its_gain():
     def learned(roughness):
         learn(roughened(shared_model("flux"), roughness), 16, roughness, queues=1)
-        (entry,) = profile_files.read(roughness).entries
+        entry = profile_files.read(roughness).entries[0].entry()
         return entry.statistics.roughness[0] ** 0.5, entry.statistics.gains(np.ones(16))[1][
             0
         ].mean()
@@ -297,11 +326,17 @@ def test_a_rough_models_noise_is_learned_apart_from_its_gain():
 def test_a_profile_that_lost_to_the_default_policy_in_its_trials_is_not_used():
     model = shared_model("flux")
     learn(model, 18)
-    (entry,) = profile_files.read("p").entries
-    (compared,) = (trial for trial in entry.trials if trial.default_psnr)
-    for name, lead in (("won", 3), ("lost", -3)):
-        trial = replace(compared, psnr=compared.default_psnr + lead)
-        profile_files.add(name, replace(entry, trials=(trial,)))
+    learned = profile_files.read("p")
+    own = next(score for score in learned.scores if score.kind == "profile")
+    for name, lead in (("won", 8), ("lost", -8)):
+        scores = tuple(
+            own.model_copy(
+                update={"kind": kind, "evaluations": 6, "picture": str(n), "decibels": (db,)}
+            )
+            for kind, db in (("profile", 40.0 + lead), ("default", 40.0))
+            for n in range(4)
+        )
+        profile_files.update(name, lambda _, s=scores: learned.model_copy(update={"scores": s}))
     won, lost, default = (sample(auto_cache(model, 3, name), 18) for name in ("won", "lost", ""))
     assert lost.equals(default) and not won.equals(default)
-    assert "did 3 dB worse in its own trials" in lost.message
+    assert "dB worse in its own trials" in lost.message

@@ -19,7 +19,7 @@ from ....runtime.sampling.method import Evaluation, Method, MethodRun, SampleAga
 from ....runtime.sampling.plan import with_method
 from ...console import say
 from ..sampling import sample
-from .subjects import DISTILLED, Subject, subject
+from ..fidelity.subjects import DISTILLED, Subject, subject
 
 PROMPTS, SEEDS = 5, 2
 SAMPLERS = ("res_multistep", "uni_pc", "dpmpp_2m", "heun", "euler_ancestral", "euler_ancestral")

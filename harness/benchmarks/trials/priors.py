@@ -1,4 +1,4 @@
-"""Fit Speed Up's priors: `python -m slipstream.harness.benchmarks.fidelity.priors [--record]`.
+"""Fit Speed Up's priors: `python -m slipstream.harness.benchmarks.trials.priors [--record]`.
 
 They maximise the likelihood of many small stores, each drawn from one model's trial table.
 """
