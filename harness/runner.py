@@ -29,12 +29,13 @@ def run_prompt(
     timeout: float = DEFAULT_TIMEOUT,
     listener: Listener | None = None,
     every_node: bool = True,
+    may_hold_files: bool = False,
 ) -> dict[str, Any]:
     """Runs `prompt`, saves its files and run.json in `folder`, and returns that.
 
     Without `every_node`, ComfyUI may reuse earlier results, such as loaded models.
     """
-    check_unused(folder)
+    (check_writable if may_hold_files else check_unused)(folder)
     check_installed(prompt, client.object_info)
     execution = client.execute(
         salted(prompt, uuid.uuid4().hex) if every_node else prompt, timeout, listener

@@ -39,6 +39,10 @@ def read_workflow(path: Path, prefer_ui: bool = False) -> dict[str, Any]:
     return dict(workflow)
 
 
+def write_workflow(path: Path, workflow: dict[str, Any]) -> None:
+    path.write_text(json.dumps(workflow, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
 def _text(path: Path, prefer_ui: bool) -> str | bytes:
     texts = embedded_texts(path)
     if texts is None:

@@ -8,6 +8,7 @@ from .measure_fidelity import MeasureFidelity
 from .other_packs.replacements import register_replacements
 from .parallel.parallel_vae_loader import ParallelVAELoader
 from .parallel.sequence_parallel_loader import SequenceParallelLoader
+from .server.graphs import register_graph_routes
 from .server.profiles import register_routes
 from .server.speed_up import register_speed_up
 from .server.templates import register_titles
@@ -20,6 +21,7 @@ from .timing_report import TimingReport
 class SlipstreamExtension(ComfyExtension):
     async def on_load(self) -> None:
         register_routes()
+        register_graph_routes()
         register_speed_up()
         register_titles()
         await register_replacements()

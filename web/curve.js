@@ -17,7 +17,7 @@ function scale(values, start, end) {
   return (value) => start + (end - start) * (high > low ? (value - low) / (high - low) : 0.5);
 }
 
-export function fidelityCurve(expected) {
+export function fidelityCurve(expected, name) {
   // The points are spaced evenly, since their labels would crowd at the slow end.
   const speedups = expected.map((point) => point.speedup);
   const place = scale([0, expected.length - 1], SIDE, WIDTH - SIDE);
@@ -37,5 +37,5 @@ export function fidelityCurve(expected) {
       shape("text", { x: x(speedup), y: HEIGHT - 5 }, `${speedup.toFixed(1)}×`),
     );
   }
-  return element("div", "slipstream-curve", element("div", "slipstream-title", "Nine pictures in ten keep this, at each speed-up"), svg);
+  return element("div", "slipstream-curve", element("div", "slipstream-title", `${name ? `${name}: n` : "N"}ine pictures in ten keep this, at each speed-up`), svg);
 }

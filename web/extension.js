@@ -6,10 +6,9 @@ import { completeIfReplacement, noteIfMissing, replacementMenu } from "./old_wor
 import { Panel } from "./panel.js";
 import { profileMenu, refreshProfiles } from "./profiles.js";
 import { titleOf } from "./prompt.js";
-import { activeTab, noteQueueing, queueOf } from "./queues.js";
+import { activeTab, noteQueueing, post, queueOf } from "./queues.js";
 import { addRun, addSteps, resultIn, resultsOf, setReport, setTally } from "./results.js";
-import { whyIdle } from "./samplers.js";
-import { SPEED_UP } from "./speed_up.js";
+import { SPEED_UP, queueGivenPlan } from "./speed_up.js";
 import { noteEntering, viewsByNode } from "./views.js";
 
 const SHOWS = {
@@ -27,6 +26,8 @@ const SHOWS = {
 };
 const COMMAND = { id: "Slipstream.SpeedUpWorkflow", label: "Speed up this workflow", icon: "pi pi-bolt", function: () => speedUpWorkflow() };
 const REUSED = "Nothing ran with this node in this queue. ComfyUI may have reused an earlier result: change the seed.";
+const UNUSED = "This node did nothing, because its MODEL reaches no sampler that runs. Connect it to the sampler's model.";
+const DISPLACED = "The sampler ran without this node: a later node took its place.";
 const LOST = "The connection to ComfyUI was lost before the end.";
 const CHECK_MS = 400; // the page has no event for every edit, or for a switch of tabs
 
@@ -62,7 +63,7 @@ function listen(event, handle, matters = () => true) {
         const queue = await queueOf(detail.prompt_id);
         if (!queue) return;
         latestQueue = Object.assign(queue, { stopped: queue.stopped === LOST ? null : queue.stopped });
-        handle(queue, detail);
+        await handle(queue, detail);
         redrawSoon();
       })
       .catch((error) => console.warn("Slipstream could not show a result", error));
@@ -88,21 +89,36 @@ function fail(queue, { node_id, exception_message }) {
   if (ourNodes(queue).includes(node_id)) resultIn(queue, node_id).error = { message: exception_message.trim(), warning: true };
 }
 
-function finish(queue) {
+function showRun(queue, message) {
+  queue.heard = (queue.heard ?? 0) + 1;
+  deliver(addRun)(queue, message);
+  for (const id of message.displaced) resultIn(queue, id).error = { message: DISPLACED, warning: true };
+}
+
+/** No event proves nothing, so the server is asked for the runs that this page missed. */
+async function finish(queue, { prompt_id }) {
+  const { runs, unused } = await post(`queue/${prompt_id}`, queue.prompt);
   queue.hasEnded = true;
+  if (runs.length > (queue.heard ?? 0)) {
+    for (const { nodes } of runs) for (const id of nodes) resultIn(queue, id).runs = [];
+    for (const message of runs) showRun(queue, message);
+  }
   for (const id of ourNodes(queue)) {
-    const [earlier, why] = [resultsOf(queue.tab).get(id), whyIdle(queue.prompt, id, queue.cached ?? [])];
+    const earlier = resultsOf(queue.tab).get(id);
     if (earlier) earlier.activity = null;
-    const hasRun = earlier?.queue === queue && earlier.runs.length;
-    if (why && !hasRun) resultIn(queue, id).error = { message: why, warning: true };
-    else if (earlier?.queue !== queue && !earlier?.runs.length && !earlier?.tallies) resultIn(queue, id).note = REUSED;
+    if (unused.includes(id) && !(earlier?.queue === queue && earlier.runs.length)) resultIn(queue, id).error = { message: UNUSED, warning: true };
+    else if (!earlier || (earlier.queue !== queue && !earlier.runs.length && !earlier.tallies && !earlier.note)) resultIn(queue, id).note = REUSED;
   }
 }
 
 function showOutput(queue, { node, display_node = node, output }) {
   if (output.slipstream_report) setReport(queue, display_node, output.slipstream_report.at(-1));
   else if (output.slipstream_warning) resultIn(queue, display_node).earlyWarning = output.slipstream_warning.at(-1);
-  else Object.assign(resultIn(queue, display_node), { note: output.slipstream_note.at(-1), activity: null });
+  else {
+    const [note, earlier] = [output.slipstream_note.at(-1), resultsOf(queue.tab).get(display_node)];
+    // ComfyUI repeats a loader's note after every queue, which must not wipe its last runs.
+    if (note !== earlier?.note || !earlier.runs.length) Object.assign(resultIn(queue, display_node), { note, activity: null });
+  }
 }
 
 app.registerExtension({
@@ -115,10 +131,9 @@ app.registerExtension({
     api.addEventListener("promptQueueing", noteQueueing);
     app.canvas.canvas.addEventListener("subgraph-opened", noteEntering);
     listen("execution_start", () => {});
-    listen("execution_cached", (queue, { nodes }) => (queue.cached = nodes));
     listen("slipstream.stages", (queue, stages) => (queue.stages = stages));
     listen("slipstream.steps", deliver(addSteps));
-    listen("slipstream.run", deliver(addRun));
+    listen("slipstream.run", showRun);
     listen("slipstream.run", refreshProfiles, ({ run }) => run.learning);
     listen("slipstream.encode", deliver(setTally));
     listen("slipstream.activity", (queue, { node, text }) => (resultIn(queue, node).activity = text));
@@ -142,6 +157,7 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
     if (node.comfyClass === "SlipstreamAutoCache") refreshProfiles();
+    if (node.comfyClass === SPEED_UP) queueGivenPlan(node);
     completeIfReplacement(node, () => panels.get(node)?.mount());
   },
   loadedGraphNode(node) {

@@ -1,24 +1,48 @@
 // The page's Replace Node copies another pack's widgets by position, and as they are. This gives the
 // new node the values and links that nodes/other_packs/old_nodes.py works out, and says what was lost.
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { allPaths, isOff } from "./prompt.js";
-import { activeTab } from "./queues.js";
+import { activeTab, post } from "./queues.js";
 import { asOneChange, feed, linkInto, slotOf } from "./wiring.js";
 
 export const REPLACED = "slipstream_replaced"; // This property holds what the replacement changed.
 const replacements = new WeakMap(); // by missing node
+const held = new WeakMap(); // For a node that feeds values, it has each with its widget's name or place.
 const offered = new WeakSet(); // These tabs have been told of their bypassed nodes.
 
 const titleOfType = (type) => LiteGraph.registered_node_types[type]?.title;
+
+const feedsWidget = (node, slot) => node?.subgraph?.inputs[slot]?.getLinks().some((link) => feedsWidget(node.subgraph.getNodeById(link.target_id), link.target_slot)) ?? node?.inputs[slot]?.widget;
+
+/** A primitive or a subgraph's node has no widget for a missing node, and would drop the file's values. */
+function holdValues() {
+  for (const node of allPaths().map((path) => path.at(-1))) {
+    const names = node.type === "PrimitiveNode" && !node.widgets?.length ? [0, 1] : node.subgraph?.inputs.filter((_, slot) => feedsWidget(node, slot)).map(({ name }) => name);
+    if (!node.widgets_values || held.has(node) || !(names?.length > (node.widgets?.length ?? 0))) continue;
+    held.set(node, names.map((name, index) => [name, node.widgets_values[index]]).filter(([, value]) => value != null));
+    const { serialize } = node;
+    node.serialize = () => ({ ...serialize.call(node), ...(held.has(node) && { widgets_values: node.widgets_values }) });
+  }
+}
+
+function restoreValues() {
+  const paths = allPaths().filter((path) => held.has(path.at(-1)));
+  for (const node of paths.map((path) => path.at(-1)).sort((a, b) => !a.subgraph - !b.subgraph)) {
+    if (node.subgraph) node.configure(node.serialize());
+    else node.onAfterGraphConfigured();
+    for (const [name, value] of held.get(node)) Object.assign(node.widgets?.find((widget, index) => [widget.name, index].includes(name)) ?? {}, { value });
+    const fed = node.subgraph ? allPaths(node.subgraph).map((path) => path.at(-1)) : node.getOutputNodes(0);
+    if (!fed?.some((each) => replacements.has(each))) held.delete(node);
+  }
+}
 
 /** Nothing may wait for this: while a workflow loads, ComfyUI can save it under the wrong tab. */
 export async function noteIfMissing(node) {
   const { type, widgets_values } = node.last_serialization ?? {};
   if (!type || LiteGraph.registered_node_types[type]) return;
+  holdValues();
   const linked = node.inputs.filter(({ name, link }) => link != null && name !== "model").map(({ name }) => name);
-  const answer = await api.fetchApi("/slipstream/replacement", { method: "POST", body: JSON.stringify({ type, widgets_values, linked }) });
-  const replacement = answer.ok && (await answer.json());
+  const replacement = await post("replacement", { type, widgets_values, linked });
   if (!replacement) return;
   replacements.set(node, { ...replacement, oldType: type });
   if (!isOff(node) || !node.graph || offered.has(activeTab())) return;
@@ -34,6 +58,7 @@ function complete(node, { inputs, note, oldType }, links) {
     if (!Array.isArray(value)) widget && (widget.value = value);
     else if (links[value[0]] && !linkInto(node, slot)) feed(links[value[0]], node, slot);
   }
+  restoreValues();
   if (!note) return;
   if (node.type.startsWith("Slipstream")) node.properties[REPLACED] = `This was ${oldType}. ${note}.`;
   else node.title += ` (was ${oldType}. ${note})`;
@@ -88,6 +113,7 @@ export function replacementMenu(old) {
       else node.connect(0, graph.getNodeById(link.target_id), link.target_slot);
     }
     graph.remove(old);
+    restoreValues();
   };
   return [{ content: `Replace with ${titleOfType(replacement.type)}`, callback: () => asOneChange(replace) }];
 }

@@ -34,7 +34,7 @@ function charts({ runs, isStopped }) {
 function messages({ runs, isStopped, activity }, part) {
   return runs.flatMap((run) => {
     const sampler = samplerOf(run);
-    if (!isFinished(run) && isStopped) return note(`${sampler} stopped after ${run.steps.length} steps.`);
+    if (!isFinished(run) && isStopped) return note(`${sampler} stopped ${activity ? "in the runs that follow its picture" : `after ${run.steps.length} steps`}.`);
     if (!isFinished(run)) return activity ? [] : note(`${sampler}: ${run.steps.length} steps done…`);
     // Learning turns a cache off, and its line says so.
     const report = run[part] ?? (part === "cache" ? run.learning : null);
@@ -49,7 +49,7 @@ function pictures({ runs }, part) {
   return runs.flatMap((run) => {
     const { expected, file } = run[part] ?? {};
     if (file && !wipes.has(file)) wipes.set(file, wipe(api.apiURL(`/view?${new URLSearchParams({ filename: file.filename, type: file.type })}`), file));
-    return wipes.get(file) ?? (expected?.length ? fidelityCurve(expected) : []);
+    return wipes.get(file) ?? (expected?.length ? fidelityCurve(expected, runs.length > 1 && samplerOf(run)) : []);
   });
 }
 
@@ -59,8 +59,8 @@ function contentOf(view, shows) {
   if (shows !== "chart" && shows !== "report") return [...messages(view, shows), ...pictures(view, shows)];
   // A report stands for a Speed Up that is out of sight in a subgraph, and both kinds say why a cache did nothing.
   const speaks = (run) => run.cache && (!run.calls_reused || (shows === "report" && run.cache.name === "Speed Up"));
-  const { stages, hasEnded } = view.reportedBy ?? view.queue;
-  const bar = shows === "report" && stages && hasEnded ? [queueBar(stages)] : [];
+  const { stages, hasEnded, stopped } = view.reportedBy ?? view.queue;
+  const bar = shows === "report" && stages && hasEnded && !stopped ? [queueBar(stages)] : [];
   return [...messages({ runs: finished.filter(speaks) }, "cache"), ...bar, ...charts(view)];
 }
 
@@ -114,7 +114,7 @@ export class Panel {
       this.stored = curves;
       this.show(this.views);
     };
-    storedCurves(this.node).then(showCurves, (error) => console.warn("Slipstream could not show a curve", error));
+    storedCurves(this.node).then(showCurves);
   }
 
   forgotten() {

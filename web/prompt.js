@@ -2,7 +2,7 @@
 // `app.graphToPrompt` cannot be asked on a timer: it makes some widgets upload files or draw lots.
 import { app } from "../../scripts/app.js";
 
-const [MUTED, BYPASSED] = [2, 4];
+export const [MUTED, BYPASSED] = [2, 4];
 const SEED_CONTROLS = ["fixed", "randomize", "increment", "decrement", "increment-wrap"];
 
 export const rootGraph = () => app.rootGraph ?? app.graph;

@@ -9,6 +9,13 @@ const presses = []; // of the Run button, the latest first
 
 export const activeTab = () => app.extensionManager?.workflow?.activeWorkflow ?? app;
 
+/** Resolves to the answer of one of our routes, or rejects with the server's words. */
+export async function post(route, body) {
+  const answer = await api.fetchApi(`/slipstream/${route}`, { method: "POST", body: typeof body === "string" ? body : JSON.stringify(body) });
+  if (!answer.ok) throw new Error(await answer.text());
+  return answer.json();
+}
+
 export function noteQueueing() {
   presses.unshift({ tab: activeTab(), id: rootGraph().id, pressed: wouldQueue() });
   presses.length = Math.min(presses.length, MOST_KEPT);

@@ -1,44 +1,58 @@
 // What Speed Up's panel adds: it keeps the plan in the workflow, draws its curve, and can forget.
-import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { fidelityCurve } from "./curve.js";
 import { element } from "./dom.js";
-import { activeTab } from "./queues.js";
+import { rootGraph } from "./prompt.js";
+import { activeTab, post } from "./queues.js";
 
 export const SPEED_UP = "SlipstreamSpeedUp";
 const kept = new WeakSet(); // These runs' plans have been written, so an undo or an edit stays.
+const givenPlans = new WeakMap(); // For each tab, it maps a plan that a run wrote to the user's own.
 
 const planOf = (node) => node.widgets.find((widget) => widget.name === "plan");
-const post = (action, plan) => api.fetchApi(`/slipstream/speed_up/${action}`, { method: "POST", body: plan });
+const given = (text) => givenPlans.get(activeTab())?.get(text) ?? text;
 
-function setPlan(node, text) {
-  if (planOf(node).value === text) return;
-  planOf(node).value = text;
-  // The page stores a workflow only when it knows of a change.
-  const tracker = activeTab().changeTracker;
-  (tracker?.captureCanvasState ?? tracker?.checkState)?.call(tracker);
+/** ComfyUI's cache key holds the plan, so a queue sends the one that the workflow was opened with. */
+export function queueGivenPlan(node) {
+  planOf(node).serializeValue = () => given(planOf(node).value);
 }
 
-/** A saved workflow then samples the same way on another machine. The user's own pin stays. */
+/** A saved workflow then samples the same way on another machine. A pin or a link stays. */
 export function keepPlan(node, runs) {
-  const run = node.type === SPEED_UP && runs.findLast((each) => each.cache?.plan);
-  if (!run || kept.has(run) || String(planOf(node).value).trim().startsWith("pinned:")) return;
+  const run = node.type === SPEED_UP && runs.findLast((each) => each.cache?.carried_plan);
+  const tracker = activeTab().changeTracker;
+  if (!run || kept.has(run) || tracker?.changeCount || app.canvas.pointer?.isDown) return;
   kept.add(run);
-  setPlan(node, run.cache.carried_plan);
+  const [widget, text] = [planOf(node), run.cache.carried_plan];
+  if (String(widget.value).includes("pinned:") || node.getSlotFromWidget(widget)?.link != null) return;
+  givenPlans.set(activeTab(), (givenPlans.get(activeTab()) ?? new Map()).set(text, given(widget.value)));
+  (tracker?.captureCanvasState ?? tracker?.checkState)?.call(tracker);
+  widget.value = text;
+  if (!tracker) return;
+  // The page stores this state. Undo has no step for it.
+  tracker.activeState = JSON.parse(JSON.stringify(rootGraph().serialize()));
+  tracker.updateModified();
 }
 
 /** Resolves to the curves of the plan that the node holds, as after a reload. */
 export async function storedCurves(node) {
-  const answer = planOf(node)?.value ? await post("curves", planOf(node).value) : null;
-  return answer?.ok ? (await answer.json()).filter((points) => points.length).map(fidelityCurve) : [];
+  const curves = planOf(node)?.value ? await post("speed_up/curves", planOf(node).value).catch(() => []) : [];
+  return curves.filter((points) => points.length).map((points) => fidelityCurve(points, points[0].job));
 }
 
 export function forgetButton(node, whenDone) {
   if (!planOf(node)?.value) return null;
   const button = element("button", "slipstream-forget", "Forget");
-  button.title = "Forget what was learned of this model, and learn it again";
+  const { dialog, toast } = app.extensionManager;
+  const message = "Forget all that Speed Up has learned of this workflow's models? A seed may then give a slightly different picture.";
   button.addEventListener("click", async () => {
-    await post("forget", planOf(node).value);
-    setPlan(node, "");
+    if (!(await dialog.confirm({ title: "Speed Up", message }))) return;
+    try {
+      await post("speed_up/forget", planOf(node).value);
+    } catch (error) {
+      return toast.add({ severity: "error", summary: "Nothing was forgotten", detail: error.message });
+    }
+    planOf(node).value = "";
     whenDone();
   });
   return button;

@@ -1,11 +1,12 @@
 // Decides what each node's panel shows, and whether its result is still that of the workflow on show.
-import { changes, pathOf, titleOf, wouldQueue } from "./prompt.js";
+import { allPaths, changes, idOf, isOff, pathOf, titleOf, wouldQueue } from "./prompt.js";
 import { activeTab } from "./queues.js";
 import { isFinished, resultsOf } from "./results.js";
 import { keepPlan } from "./speed_up.js";
 
 const CHANGES = {
   settings: "From other settings: the workflow has changed since. Queue it again.",
+  off: "From before this node was turned off.",
   seed: "From the last queue. The seed has changed since.",
 };
 const enteredBy = new Map(); // For each subgraph's id, it has the id of the node that the user opened.
@@ -18,7 +19,7 @@ function viewOf(id, result, now, latestQueue) {
   const { queue, runs } = result;
   const samplers = runs.map((run) => run.display_node).filter((key) => key in queue.prompt);
   const found = changes(queue.prompt, queue.pressed ?? queue.prompt, now, [id, ...samplers]);
-  const change = found.includes("settings") ? "settings" : found[0];
+  const change = pathOf(id).some(isOff) ? "off" : found.includes("settings") ? "settings" : found[0];
   const isEarlier = queue !== latestQueue && latestQueue?.tab === queue.tab;
   const isComplete = runs.length && runs.every(isFinished) && !result.activity;
   const statuses = [CHANGES[change], isEarlier && "From an earlier queue.", !isComplete && queue.stopped];
@@ -26,9 +27,9 @@ function viewOf(id, result, now, latestQueue) {
 }
 
 /** The instances of a subgraph share their nodes, so a node shows the instance that was opened, or else each by name. */
-function ofOpenedInstance(views, now) {
+function ofOpenedInstance(views) {
   const [node, holders] = [pathOf(views[0].id).at(-1), (id) => pathOf(id).slice(0, -1)];
-  const instances = Object.keys(now).filter((id) => id.endsWith(`:${node.id}`) && pathOf(id).at(-1) === node);
+  const instances = allPaths().filter((path) => path.at(-1) === node).map(idOf);
   if (instances.length < 2) return views;
   const opened = instances.filter((id) => holders(id).every((holder) => (enteredBy.get(holder.subgraph.id) ?? holder.id) === holder.id));
   const named = (view) => ({ ...view, heading: `In ${titleOf(view.id.slice(0, view.id.lastIndexOf(":")))}` });
@@ -45,5 +46,5 @@ export function viewsByNode(latestQueue) {
     keepPlan(node, result.runs);
     found.set(node, [...(found.get(node) ?? []), viewOf(id, result, now, latestQueue)]);
   }
-  return new Map([...found].map(([node, views]) => [node, ofOpenedInstance(views, now)]));
+  return new Map([...found].map(([node, views]) => [node, ofOpenedInstance(views)]));
 }

@@ -1,25 +1,32 @@
 """Run a workflow without its caches and with them, and fail if it misses a gate."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..batch.servers import OneServer
-from ..batch.settling import LEARNING, settled
+from ..batch.settling import LEARNING, NODE, settled
 from ..compare.comparison import Comparison, Gates
-from ..compare.results import read_result
+from ..compare.results import Result, joined, read_result
 from ..console import say
 from ..errors import HarnessError
 from ..graphs.edits import bypassed, classes_with
+from ..graphs.values import reseeded
 from ..runner import check_unused, run_prompt, unused_folder, warm_up
 from ..workflow import read_workflow
 from .compare import add_gate_flags, gates_of, judge
-from .connection import add_workflow_flags, connected, prepared
+from .connection import add_speed_up_flag, add_workflow_flags, as_asked, connected, count, prepared
 from .run import OUTPUT_PARENT
 
 MEASURE, TIMING = "SlipstreamMeasureFidelity", "SlipstreamStepTiming"
+NO_GATE = (
+    "Give --min-speedup, --min-less-work, --min-psnr, --require-skips or --fail-on-warning, or "
+    "--seeds for a workflow with Speed Up, or nothing can fail."
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +37,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="the workflow to compare with (default: the same one, with its caches bypassed)",
     )
+    add_speed_up_flag(parser)
+    parser.add_argument(
+        "--seeds", type=count, default=1, help="how many, counting up from the workflow's"
+    )
     add_gate_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
 
 
 def _plain(prompt: Prompt, client: Client) -> Prompt:
@@ -44,28 +56,45 @@ def _plain(prompt: Prompt, client: Client) -> Prompt:
     }
 
 
+def _promise(prompt: Prompt) -> float | None:
+    asked = (
+        node["inputs"].get("fidelity") for node in prompt.values() if node["class_type"] == NODE
+    )
+    return min((each for each in asked if isinstance(each, int | float)), default=None)
+
+
 def execute(flags: argparse.Namespace) -> int:
-    if gates_of(flags) == Gates():
-        raise HarnessError(
-            "Give --min-speedup, --min-psnr, --require-skips or --fail-on-warning, or nothing can "
-            "fail."
-        )
+    gates, has_seeds = gates_of(flags), flags.seeds > 1
+    if gates == Gates() and not has_seeds:
+        raise HarnessError(NO_GATE)
     workflow = read_workflow(flags.workflow)
     other = read_workflow(flags.baseline) if flags.baseline else None
     folder = flags.output or unused_folder(OUTPUT_PARENT, f"{flags.workflow.stem}-check")
     check_unused(folder)
     with connected(flags) as client:
+        workflow = as_asked(flags, workflow, client.object_info)
         # Measure Fidelity would sample twice on one side only.
         new = bypassed(prepared(flags, workflow, client), [MEASURE])
-        new = settled(OneServer(client), new, flags.timeout, folder / LEARNING).pinned
+        gates = replace(gates, promised=_promise(new) if has_seeds else None)
+        if gates == Gates():
+            raise HarnessError(NO_GATE)
+        reseeded(new, flags.seeds - 1)  # It fails now, rather than after a run.
+        learning = settled(OneServer(client), new, flags.timeout, folder / LEARNING)
+        new = learning.pinned
         base = bypassed(prepared(flags, other, client), [MEASURE]) if other else _plain(new, client)
         if base == new:
             raise HarnessError(
-                "The baseline is the same workflow. Add a cache, or give --baseline."
+                "The baseline is the same workflow. Add a cache, or give --speed-up or --baseline."
             )
         warm_up(client, new, flags.timeout)
-        for side, prompt in (("base", base), ("new", new)):
-            say(f"Running {side}")
-            run_prompt(client, prompt, folder / side, flags.timeout, partial(show_progress, prompt))
-    comparison = Comparison(read_result(folder / "base"), read_result(folder / "new"))
-    return judge(comparison, gates_of(flags), folder / "comparison.html")
+        results: dict[str, list[Result]] = {"base": [], "new": []}
+        for offset, (side, prompt) in product(range(flags.seeds), (("base", base), ("new", new))):
+            say(f"Running {(name := f'{side}-{offset + 1}' if offset else side)}")
+            progress = partial(show_progress, prompt := reseeded(prompt, offset))
+            run_prompt(client, prompt, folder / name, flags.timeout, progress)
+            results[side].append(read_result(folder / name))
+    before, after = map(joined, results.values())
+    after = replace(after, warnings=[*after.warnings, *learning.warnings])
+    for warning in learning.warnings:
+        say(f"Warning: {warning}")
+    return judge(Comparison(before, after), gates, folder / "comparison.html", flags.json)

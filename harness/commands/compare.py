@@ -1,6 +1,7 @@
 """Compare two runs' times and outputs, and fail if the new one misses a gate."""
 
 import argparse
+import json
 import math
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def add_gate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--min-speedup", type=number, metavar="X", help="fail unless denoising is X times as fast")
+    add("--min-less-work", type=number, metavar="X", help="fail unless it computes X times less")
     add("--min-psnr", type=number, metavar="DB", help="fail if any output is under this")
     add("--require-skips", action="store_true", help="fail unless every cache skipped, and one ran")
     add_warning_flag(parser)
@@ -38,7 +40,13 @@ def add_warning_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def gates_of(flags: argparse.Namespace) -> Gates:
-    return Gates(flags.min_speedup, flags.min_psnr, flags.require_skips, flags.fail_on_warning)
+    return Gates(
+        flags.min_speedup,
+        flags.min_psnr,
+        flags.require_skips,
+        flags.fail_on_warning,
+        flags.min_less_work,
+    )
 
 
 def execute(flags: argparse.Namespace) -> int:
@@ -46,7 +54,7 @@ def execute(flags: argparse.Namespace) -> int:
     return judge(Comparison(read_result(flags.base), read_result(flags.new)), gates_of(flags), page)
 
 
-def judge(comparison: Comparison, gates: Gates, page: Path) -> int:
+def judge(comparison: Comparison, gates: Gates, page: Path, as_json: bool = False) -> int:
     """Prints the tables and the verdict, writes the page, and returns the exit code."""
     failures = list(comparison.failures(gates))
     tables = [
@@ -55,8 +63,27 @@ def judge(comparison: Comparison, gates: Gates, page: Path) -> int:
     verdicts = [f"**FAILED:** {escaped(failure)}" for failure in failures]
     if gates != Gates() and not failures:
         verdicts = ["Every gate passed."]
-    print("\n\n".join([*tables, *map(escaped, comparison.notes()), *verdicts]))
+    if as_json:
+        print(json.dumps(_fields(comparison, failures) | {"page": str(page.resolve())}))
+    else:
+        print("\n\n".join([*tables, *map(escaped, comparison.notes()), *verdicts]))
     page.parent.mkdir(parents=True, exist_ok=True)
     page.write_text(render(comparison, failures, page), encoding="utf-8")
     say(f"The page is {page}")
     return int(bool(failures))
+
+
+def _fields(comparison: Comparison, failures: list[str]) -> dict[str, object]:
+    outputs = [
+        {"node": pair.node, "label": pair.label, "problem": pair.problem or None, "ssim": pair.ssim}
+        | {"psnr": None if pair.psnr == math.inf else pair.psnr}  # JSON has no infinity.
+        for pair in comparison.pairs
+    ]
+    return {
+        "ok": not failures,
+        "failures": failures,
+        "warnings": comparison.new.warnings,
+        "speedup": comparison.speedup("denoising") or comparison.speedup("steps"),
+        "less_work": comparison.less_work(),
+        "outputs": outputs,
+    }

@@ -19,6 +19,7 @@ from ..demo.pretrained import KINDS, REPOSITORY
 from ..demo.swap import DEMO_SERVER, on_demo_models, require_demo_models, with_pretrained_weights
 from ..errors import HarnessError
 from ..graphs.edits import overridden
+from ..graphs.speeding_up import sped_up
 from ..host import find_host
 from ..runner import DEFAULT_TIMEOUT
 from ..server import ModelFolders, Server, ServerOptions, running_server
@@ -103,6 +104,27 @@ def add_workflow_flags(
         metavar="S",
         help="deadline for ComfyUI's start (default: %(default)g)",
     )
+
+
+def fidelity(text: str) -> float:
+    if not 10 <= float(text) <= 100:
+        raise argparse.ArgumentTypeError("must be from 10 to 100")
+    return float(text)
+
+
+def add_speed_up_flag(parser: argparse._ActionsContainer) -> None:
+    about = "add Speed Up to every sampler, as the page's command does; DB is its fidelity"
+    parser.add_argument(
+        "--speed-up", nargs="?", const=True, type=fidelity, metavar="DB", help=about
+    )
+
+
+def as_asked(
+    flags: argparse.Namespace, workflow: dict[str, Any], info: dict[str, Any]
+) -> dict[str, Any]:
+    if flags.speed_up is None:
+        return workflow
+    return sped_up(workflow, info, None if flags.speed_up is True else flags.speed_up)
 
 
 def add_cluster_flag(parser: argparse.ArgumentParser) -> None:

@@ -3,25 +3,31 @@
 import argparse
 import json
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ...runtime.reporting.formats import lossy_reports, warnings_of
-from ..api.client import Client, Prompt
+from ...runtime.reporting.ratios import work_of
+from ..api.client import Prompt
 from ..api.progress import show_progress
 from ..api.stages import STAGES
-from ..batch.servers import Servers, hash_of
-from ..batch.settling import LEARNING, settled
+from ..batch.servers import OneServer, Servers, hash_of
+from ..batch.settling import LEARNING, Settled, settled
 from ..batch.workflows import RUNS, planned, run_all
+from ..compare.results import read_result
 from ..console import say
+from ..graphs.conversion import Json
 from ..graphs.edits import without_lossy
+from ..graphs.speeding_up import with_value
 from ..runner import RESULT_FILE, check_unused, check_writable, run_prompt, unused_folder, warm_up
-from ..workflow import read_workflow
+from ..workflow import read_workflow, write_workflow
 from .compare import add_warning_flag
 from .connection import (
     add_cluster_flag,
+    add_speed_up_flag,
     add_workflow_flags,
+    as_asked,
     batch_servers,
     connected,
     count,
@@ -38,7 +44,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--seeds", type=count, default=1, help="how many, counting up from the workflow's"
     )
     add_cluster_flag(parser)
-    parser.add_argument("--no-cache", action="store_true", help="bypass Slipstream's cache nodes")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--no-cache", action="store_true", help="bypass Slipstream's cache nodes")
+    add_speed_up_flag(either)
     parser.add_argument(
         "--warmup",
         action="store_true",
@@ -48,11 +56,49 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def _prompt(
-    flags: argparse.Namespace, workflow: dict[str, Any], client: Client | Servers
-) -> Prompt:
-    prompt = prepared(flags, workflow, client)
-    return without_lossy(prompt, client.object_info) if flags.no_cache else prompt
+@dataclass(frozen=True)
+class Ready:
+    prompt: Prompt
+    learning: Settled
+    file: Path | None = None  # It holds the sped-up workflow.
+
+
+def _ready(
+    flags: argparse.Namespace,
+    path: Path,
+    workflow: Json,
+    servers: Servers,
+    folder: Path,
+    learns: bool,
+) -> Ready:
+    info = servers.object_info
+    prompt = prepared(flags, workflow := as_asked(flags, workflow, info), servers)
+    prompt = without_lossy(prompt, info) if flags.no_cache else prompt
+    learning = (
+        settled(servers, prompt, flags.timeout, folder / LEARNING) if learns else Settled(prompt)
+    )
+    if flags.speed_up is None:
+        return Ready(learning.pinned, learning)
+    if learning.plan:
+        workflow = with_value(workflow, info, "plan", learning.plan)
+    # Two workflows of a batch may have one name.
+    name = f"{path.stem[:60]}{f'-{hash_of(prompt)}' * bool(flags.more)}-sped-up.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    write_workflow(folder / name, workflow)
+    return Ready(learning.pinned, learning, (folder / name).resolve())
+
+
+def _summary(results: list[Json], ready: list[Ready]) -> tuple[Json, list[str]]:
+    """Returns what all the runs did and wrote, as fields and in words."""
+    learning = [read_result(folder).runs for each in ready for folder in each.learning.folders]
+    work = work_of([run for result in results for run in result["runs"]])
+    work["learning"] = work_of([run for runs in learning for run in runs])["done"]
+    files = [str(each.file) for each in ready if each.file]
+    lines = ["Work: {done:g} of {plain} model calls, {ratio:.2f}x less than plain.".format(**work)]
+    lines = lines * bool(work["plain"])
+    lines += [f"Speed Up's learning took {work['learning']:g} more."] * bool(learning)
+    lines += (f"The sped-up workflow is {file}" for file in files)
+    return {"work": work, "sped_up": files}, lines
 
 
 def execute(flags: argparse.Namespace) -> int:
@@ -69,16 +115,20 @@ def _run_many(flags: argparse.Namespace) -> int:
     )
     check(folder)
     with batch_servers(flags) as servers:
-        prompts = {path: _prompt(flags, each, servers) for path, each in workflows.items()}
         # What one workflow has learned helps the next, so their order must not be the user's.
-        for path in sorted(prompts, key=lambda path: hash_of(prompts[path])):
-            prompts[path] = settled(servers, prompts[path], flags.timeout, folder / LEARNING).pinned
+        order = sorted(workflows, key=lambda path: hash_of(workflows[path]))
+        ready = {
+            path: _ready(flags, path, workflows[path], servers, folder, True) for path in order
+        }
+        prompts = {path: ready[path].prompt for path in workflows}
         runs = planned(prompts, flags.seeds, flags.timeout, flags.warmup, folder)
         say(f"{len(runs)} runs. To resume them, give --output {folder}")
         errors = run_all(servers, runs)
     finished = (run.folder for run, error in zip(runs, errors, strict=True) if not error)
-    stored = (json.loads((each / RESULT_FILE).read_bytes()) for each in finished)
+    stored = [json.loads((each / RESULT_FILE).read_bytes()) for each in finished]
     warnings = Counter(warning for each in stored for warning in warnings_of(each))
+    warnings.update(warning for each in ready.values() for warning in each.learning.warnings)
+    fields, lines = _summary(stored, list(ready.values()))
     is_ok = not any(errors) and not (flags.fail_on_warning and warnings)
     if flags.json:
         results = [
@@ -87,11 +137,15 @@ def _run_many(flags: argparse.Namespace) -> int:
             for run, error in zip(runs, errors, strict=True)
         ]
         outcome = {"ok": is_ok, "folder": str(folder.resolve()), "warnings": list(warnings)}
-        print(json.dumps(outcome | {"results": results}))
+        print(json.dumps(outcome | fields | {"results": results}))
     else:
         for warning, times in warnings.items():
             print(f"Warning in {times} of {len(runs)} runs: {warning}")
-        print(f"{errors.count(None)} of {len(runs)} runs finished. They are in {folder / RUNS}")
+        print(
+            *lines,
+            f"{errors.count(None)} of {len(runs)} runs finished. They are in {folder / RUNS}",
+            sep="\n",
+        )
     return int(not is_ok)
 
 
@@ -100,15 +154,22 @@ def _run_one(flags: argparse.Namespace) -> int:
     folder = flags.output or unused_folder(OUTPUT_PARENT, flags.workflow.stem)
     check_unused(folder)
     with connected(flags) as client:
-        prompt = _prompt(flags, workflow, client)
+        learns = flags.speed_up is not None
+        ready = _ready(flags, flags.workflow, workflow, OneServer(client), folder, learns)
         if flags.warmup:
-            warm_up(client, prompt, flags.timeout)
-        result = run_prompt(client, prompt, folder, flags.timeout, partial(show_progress, prompt))
-    warnings = warnings_of(result)
+            warm_up(client, ready.prompt, flags.timeout)
+        progress = partial(show_progress, ready.prompt)
+        result = run_prompt(
+            client, ready.prompt, folder, flags.timeout, progress, may_hold_files=True
+        )
+    warnings, (fields, lines) = (
+        [*warnings_of(result), *ready.learning.warnings],
+        _summary([result], [ready]),
+    )
     is_ok = not (flags.fail_on_warning and warnings)
     if flags.json:
         outcome = {"ok": is_ok, "folder": str(folder.resolve()), "warnings": warnings}
-        print(json.dumps(outcome | result))
+        print(json.dumps(outcome | fields | result))
         return int(not is_ok)
     for run in result["runs"]:
         steps = f"{len(run['steps'])} {run['unit']}s in {run['total_ms'] / 1000:.2f} s"
@@ -119,7 +180,7 @@ def _run_one(flags: argparse.Namespace) -> int:
     for tally in filter(lambda tally: tally["warning"], result["encode_caches"]):
         print(tally["message"])
     stages = (f"{STAGES[stage]} {ms / 1000:.2f} s" for stage, ms in result["stages_ms"].items())
-    print(", ".join(stages))
+    print(*ready.learning.warnings, ", ".join(stages), *lines, sep="\n")
     print(f"Finished in {result['total_ms'] / 1000:.2f} s. The results are in {folder}")
     if not is_ok:
         say("Failing, because of the warnings above and --fail-on-warning.")

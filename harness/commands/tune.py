@@ -1,10 +1,8 @@
 """Try every cache on a workflow, and write out the fastest that meets a fidelity."""
 
 import argparse
-import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from ..demo.pretrained import REPOSITORY
 from ..errors import HarnessError
@@ -12,8 +10,8 @@ from ..runner import PROFILES, check_writable
 from ..tune import findings
 from ..tune.sweep import Score, Sweep, first_picture
 from ..tune.ui_workflow import with_variant
-from ..tune.variants import METHODS, PROFILE, applied, variants
-from ..workflow import is_ui_format, read_workflow
+from ..tune.variants import METHODS, PROFILE, SPEED_UP, applied, variants
+from ..workflow import is_ui_format, read_workflow, write_workflow
 from .compare import number
 from .connection import add_cluster_flag, add_workflow_flags, batch_servers, count, prepared
 from .run import OUTPUT_PARENT
@@ -38,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=number,
         default=30.0,
         metavar="DB",
-        help="for the worst output to reach (default: 30)",
+        help="for nine in ten of the worst output to reach (default: 30)",
     )
     add("--min-ssim", type=number, default=0.0, metavar="X", help="likewise (default: any)")
     add("--method", action="append", choices=METHODS, help="try only this; may be repeated")
@@ -60,7 +58,8 @@ def execute(flags: argparse.Namespace) -> int:
         )
         if PROFILE in methods and (learned := sweep.learn_profile()):
             profile = Path(shutil.copy(learned, folder))
-        scores = sweep.scores([v for v in variants(sweep.profile) if v.method in methods])
+        first = sweep.learn_speed_up(flags.min_psnr) if SPEED_UP in methods else []
+        scores = sweep.scores(first + [v for v in variants(sweep.profile) if v.method in methods])
         best = findings.fastest(scores, flags.min_psnr, flags.min_ssim, sweep.timing_noise)
         info = servers.object_info
     for name in (FASTEST, FASTEST_UI):
@@ -75,22 +74,18 @@ def execute(flags: argparse.Namespace) -> int:
             f"Nothing reached {goal} any faster. The figures are in {folder}\n"
             f"Nothing helps, because {findings.why_nothing_helps(scores)}"
         )
-    _write(folder / FASTEST, applied(sweep.plain, best.variant, info))
+    write_workflow(folder / FASTEST, applied(sweep.plain, best.variant, info))
     print(f"\nFastest at {goal}: {best.variant}, {best.speedup:.2f}x.")
     print(f"The workflow in API format is {folder / FASTEST}")
     if best.variant.method == PROFILE:
         print(f"It needs the profile {profile}: copy that into ComfyUI's models/slipstream.")
     if is_ui_format(workflow := read_workflow(flags.workflow, prefer_ui=True)):
         try:
-            _write(folder / FASTEST_UI, with_variant(workflow, best.variant, info))
+            write_workflow(folder / FASTEST_UI, with_variant(workflow, best.variant, info))
             print(f"Your own workflow with that change is {folder / FASTEST_UI}")
         except HarnessError as error:
             print(f"Make the change in your own workflow by hand: {error}")
     return 0
-
-
-def _write(path: Path, workflow: dict[str, Any]) -> None:
-    path.write_text(json.dumps(workflow, indent=1, ensure_ascii=False), encoding="utf-8")
 
 
 def _report(sweep: Sweep, scores: list[Score], folder: Path, model: str, seeds: int) -> None:

@@ -1,5 +1,6 @@
 """Two results side by side: their times, their pictures' fidelity, and the gates."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -8,7 +9,13 @@ from pathlib import Path
 import av
 
 from ...runtime.reporting.formats import lossy_reports
-from ...runtime.reporting.ratios import doubt_about, sampling_ms, with_sampling_alone, work_ratio
+from ...runtime.reporting.ratios import (
+    doubt_about,
+    sampling_ms,
+    with_sampling_alone,
+    work_of,
+    work_ratio,
+)
 from ..api.stages import STAGES
 from ..media.fidelity import (
     AUDIO_SUFFIXES,
@@ -50,6 +57,9 @@ class Gates:
     min_psnr: float | None = None
     require_skips: bool = False
     fail_on_warning: bool = False
+    min_less_work: float | None = None
+    # With this, nine in ten of each output must reach `min_psnr` or, without that, this fidelity.
+    promised: float | None = None
 
 
 class Comparison:
@@ -67,6 +77,12 @@ class Comparison:
     def speedup(self, row: str) -> float | None:
         base, new = self.base.times_ms.get(row), self.new.times_ms.get(row)
         return base / new if base and new else None
+
+    def less_work(self) -> float | None:
+        """A base with no timed sampler is taken to be plain."""
+        base, new = work_of(self.base.runs), work_of(self.new.runs)
+        is_even = len(self.base.runs) == len(self.new.runs)
+        return (base["done"] if is_even else new["plain"]) / new["done"] if new["done"] else None
 
     def times(self) -> Table:
         rows = []
@@ -86,7 +102,10 @@ class Comparison:
         for result in (self.base, self.new):
             if result.note:
                 yield f"{result.name} holds no times. {result.note}"
-        yield from (each["message"] for run in self.new.runs for each in lossy_reports(run))
+        reports = (each for run in self.new.runs for each in lossy_reports(run))
+        yield from dict.fromkeys(each["message"] for each in reports)
+        if ratio := self.less_work():
+            yield f"The new side did {ratio:.2f}x less work."
         speedup = self.speedup("denoising") or self.speedup("steps")
         if speedup and self.new.runs and self._differ_only_in_skipping():
             yield from filter(None, [doubt_about(speedup, work_ratio(self.new.runs))])
@@ -113,14 +132,15 @@ class Comparison:
                 yield "--min-speedup: the two results have no denoising time to compare."
             elif speedup < gates.min_speedup:
                 yield f"Denoising is {speedup:.3f}x as fast, not {gates.min_speedup:g}x or more."
-        if gates.min_psnr is not None:
-            if not self.pairs:
-                yield "--min-psnr: the results hold no picture, video or sound."
-            for pair in self.pairs:
-                if pair.psnr is None:
-                    yield f"--min-psnr: {pair.label}: {pair.problem}."
-                elif not pair.psnr >= gates.min_psnr:
-                    yield f"{pair.label} has {pair.psnr:.2f} dB, not {gates.min_psnr:g} or more."
+        if gates.min_less_work is not None:
+            if (ratio := self.less_work()) is None:
+                yield "--min-less-work: the two results have no model calls to compare."
+            elif ratio < gates.min_less_work:
+                yield f"It did {ratio:.3f}x less work, not {gates.min_less_work:g}x or more."
+        if (least := gates.promised if gates.min_psnr is None else gates.min_psnr) is not None:
+            # Speed Up judges sound by its latent, so it promises nothing of a waveform.
+            pairs = [p for p in self.pairs if gates.min_psnr is not None or not p.is_sound]
+            yield from _under(pairs, least, gates.promised is not None)
         if gates.fail_on_warning:
             yield from (f"--fail-on-warning: {warning}" for warning in self.new.warnings)
         if gates.require_skips:
@@ -131,6 +151,17 @@ class Comparison:
                 if not run["calls_reused"]:
                     message = lossy_reports(run)[0]["message"]
                     yield f"At {self.new.label(run['sampler_node'])}, {message}"
+
+
+def _under(pairs: list[Pair], least: float, spares_a_tenth: bool) -> Iterator[str]:
+    if not pairs:
+        yield "--min-psnr: the results hold no picture, video or sound."
+    yield from (f"--min-psnr: {pair.label}: {pair.problem}." for pair in pairs if pair.psnr is None)
+    for output in dict.fromkeys((pair.node, pair.is_sound) for pair in pairs):
+        own = [pair for pair in pairs if (pair.node, pair.is_sound) == output]
+        under = [pair for pair in own if pair.psnr is not None and not pair.psnr >= least]
+        if len(under) > spares_a_tenth * math.ceil(len(own) / 10):
+            yield from (f"{p.label} has {p.psnr:.2f} dB, not {least:g} or more." for p in under)
 
 
 def _without_warm_up(result: Result, other: Result) -> Result:

@@ -1,6 +1,6 @@
 """Reads back what `slipstream run` or Timing Report stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,22 @@ def read_result(given: Path) -> Result:
         raise HarnessError(
             f"Cannot read {path} as a run.json or timing report: {error}."
         ) from error
+
+
+def joined(results: list[Result]) -> Result:
+    """Returns the results of several seeds as one."""
+    first = results[0]
+    return replace(
+        first,
+        times_ms={
+            row: sum(each.times_ms.get(row, 0) for each in results) for row in first.times_ms
+        },
+        runs=[run for each in results for run in each.runs],
+        media={
+            node: [f for each in results for f in each.media.get(node, [])] for node in first.media
+        },
+        warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
+    )
 
 
 def _result(name: str, stored: dict[str, Any], folder: Path) -> Result:

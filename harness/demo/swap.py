@@ -26,6 +26,7 @@ SIZES = {
 STANDS_IN = {"flux": "flux", "qwen": "flux", "z_image": "flux", "wan": "wan"}
 # They would replace the real weights' noise schedule with one that it was not trained on.
 SHIFT_NODES = ("ModelSamplingFlux", "ModelSamplingSD3", "ModelSamplingAuraFlow")
+LORA_NODES = ("LoraLoader", "LoraLoaderModelOnly")  # Their files fit only the real models.
 SIZED_NODES = ("EmptySD3LatentImage", "EmptyHunyuanLatentVideo", "WanImageToVideo")
 
 
@@ -42,7 +43,7 @@ def on_demo_models(prompt: Prompt, pretrained: str | None = None) -> Prompt:
         if family != "flux":
             raise HarnessError("The real weights make pictures, so they cannot stand in for Wan.")
         family, prompt = "cifar10", bypassed(prompt, SHIFT_NODES)
-    prompt = copy.deepcopy(prompt)
+    prompt = copy.deepcopy(bypassed(prompt, LORA_NODES))
     for node in prompt.values():
         kind = node["class_type"]
         if "unet_name" in node["inputs"] and pretrained:

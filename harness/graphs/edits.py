@@ -6,14 +6,11 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...nodes.other_packs.old_nodes import OLD_NODES
+from ...nodes.wiring import is_link
 from ...runtime.options import ROLE
 from ..api.client import Prompt
 from ..api.messages import node_label
 from ..errors import HarnessError
-
-
-def is_link(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
 def feeding(prompt: Prompt, nodes: Iterable[str]) -> set[str]:

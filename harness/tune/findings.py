@@ -4,7 +4,7 @@ import numpy as np
 
 from ..console import markdown_table
 from .sweep import Score
-from .variants import AUTO, METHODS, MULTISTEP, PROFILE
+from .variants import AUTO, METHODS, MULTISTEP, PROFILE, SPEED_UP
 
 
 def frontier(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -34,7 +34,9 @@ def margins_table(scores: list[Score]) -> str:
     """
     rows = []
     for auto in (score for score in scores if score.variant.method in (AUTO, PROFILE)):
-        others = (method for method in METHODS if method not in (PROFILE, auto.variant.method))
+        others = (
+            method for method in METHODS if method not in (SPEED_UP, PROFILE, auto.variant.method)
+        )
         at = {method: psnr_at(scores, method, auto.work_ratio) for method in others}
         multistep = at.pop(MULTISTEP)
         rivals = {method: value for method, value in at.items() if value is not None}
@@ -59,28 +61,32 @@ def scores_table(scores: list[Score]) -> str:
             f"{s.speedup:.2f}x",
             f"{s.work_ratio:.2f}x",
             f"{s.psnr:.1f}",
+            f"{s.tenth_percentile:.1f}",
             f"{s.ssim:.4f}",
         ]
         for s in sorted(scores, key=lambda score: score.speedup)
     ]
-    return markdown_table(["Variant", "Speed-up", "Less work", "PSNR (dB)", "SSIM"], rows)
+    return markdown_table(
+        ["Variant", "Speed-up", "Less work", "PSNR (dB)", "Nine in ten keep", "SSIM"], rows
+    )
 
 
 def fastest(scores: list[Score], min_psnr: float, min_ssim: float, noise: float) -> Score | None:
     """Picks a faithful setting: of those within `noise` of the fastest, the one with least work."""
-    good = [s for s in _saving(scores) if s.psnr >= min_psnr and s.ssim >= min_ssim]
+    good = [s for s in _saving(scores) if s.tenth_percentile >= min_psnr and s.ssim >= min_ssim]
     good = [score for score in good if score.speedup > 1 - noise]
     least = max((score.speedup for score in good), default=0) * (1 - noise)
     tied = (score for score in good if score.speedup >= least)
-    return max(tied, key=lambda score: (score.work_ratio, score.psnr), default=None)
+    return max(tied, key=lambda score: (score.work_ratio, score.tenth_percentile), default=None)
 
 
 def why_nothing_helps(scores: list[Score]) -> str:
     causes = []
-    if closest := max(_saving(scores), key=lambda score: score.psnr, default=None):
+    if closest := max(_saving(scores), key=lambda score: score.tenth_percentile, default=None):
         causes.append(
             f"the most faithful setting that saves work, {closest.variant}, gives "
-            f"{closest.psnr:.1f} dB and SSIM {closest.ssim:.4f} at {closest.speedup:.2f}x."
+            f"{closest.tenth_percentile:.1f} dB in nine pictures of ten, and SSIM "
+            f"{closest.ssim:.4f}, at {closest.speedup:.2f}x."
         )
     saving = {score.variant.method for score in _saving(scores)}
     # A method's last variant is its boldest.

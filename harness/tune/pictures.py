@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ..media.fidelity import frames_of
 from .findings import frontier
 from .sweep import Score
-from .variants import AUTO, METHODS, PROFILE
+from .variants import AUTO, METHODS, PROFILE, SPEED_UP
 
 TILE, CAPTION, COLUMNS = 256, 76, 6
 
@@ -22,7 +22,7 @@ def plot(scores: list[Score], title: str) -> Figure:
     for axes, (measure, label) in zip(
         figure.subplots(1, 2), (("psnr", "PSNR (dB)"), ("ssim", "SSIM")), strict=True
     ):
-        for index, (method, marker) in enumerate(zip(METHODS, "o*s^vDPX", strict=True)):
+        for index, (method, marker) in enumerate(zip(METHODS, "ho*s^vDPX", strict=True)):
             points = [
                 (s.speedup, getattr(s, measure))
                 for s in scores
@@ -31,7 +31,7 @@ def plot(scores: list[Score], title: str) -> Figure:
             if points:
                 style = {"color": f"C{index}", "marker": marker}
                 axes.scatter(*zip(*points, strict=True), alpha=0.3, s=16, **style)
-                width = 3 if method in (AUTO, PROFILE) else 1.2
+                width = 3 if method in (SPEED_UP, AUTO, PROFILE) else 1.2
                 line = zip(*frontier(points), strict=True)
                 axes.plot(*line, label=method, linewidth=width, **style)
         axes.set(

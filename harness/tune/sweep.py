@@ -14,6 +14,7 @@ from ...runtime.reporting.formats import lossy_reports
 from ...runtime.reporting.ratios import sampling_ms
 from ..api.client import Prompt
 from ..batch.servers import Servers, Task
+from ..batch.settling import CARRIED, PINNED, settled
 from ..compare.comparison import Comparison, Pair
 from ..compare.results import Result, read_result
 from ..console import say
@@ -23,10 +24,13 @@ from ..graphs.values import reseeded
 from ..media.fidelity import AUDIO_SUFFIXES
 from ..runner import PROFILES, work
 from .learning import learning_prompts, profile_name
-from .variants import PROFILE, Variant, applied, timed, uncached
+from .variants import PROFILE, SPEED_UP, Variant, applied, timed, uncached
 
 IDENTICAL_DB = 100.0  # stands for infinity in tables and plots
 LEAST_TIMING_NOISE = 0.1
+# Pictures of other prompts and seeds scatter by about this many dB, which a few seeds of one prompt
+# cannot show. It counts as so many pictures.
+USUAL_SPREAD, USUAL_PICTURES = 4.0, 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class Score:
     variant: Variant
     speedup: float  # of the samplers' wall clock
     work_ratio: float
-    psnr: float  # of the worst output
+    psnr: float  # It is the mean, and like the next two it is of the worst output.
+    tenth_percentile: float
     ssim: float
     picture: Path | None
     messages: tuple[str, ...] = ()  # what its caches said
@@ -86,6 +91,18 @@ class Sweep:
             return None
         return path
 
+    def learn_speed_up(self, fidelity: float) -> list[Variant]:
+        variant = Variant(SPEED_UP, {"fidelity": min(max(fidelity, 10), 100)})
+        try:
+            prompt = applied(self.plain, variant, self._servers.object_info)
+            plan = settled(self._servers, prompt, self._timeout, self._folder / "trials").plan
+        except ServerGone:
+            raise
+        except HarnessError as error:
+            self.left_out[SPEED_UP] = str(error)
+            return []
+        return [replace(variant, plan=plan)]
+
     def scores(self, variants: list[Variant]) -> list[Score]:
         scores = []
         for index, score in enumerate(self._servers.map(self._tried, variants), 1):
@@ -99,7 +116,8 @@ class Sweep:
         if variant.method in self.left_out:
             return None
         try:
-            prompt = applied(self.plain, variant, self._servers.object_info)
+            pinned = replace(variant, plan=variant.plan.replace(CARRIED, PINNED))
+            prompt = applied(self.plain, pinned, self._servers.object_info)
         except HarnessError as error:
             self.left_out[variant.method] = str(error)
             return None
@@ -151,8 +169,8 @@ def _pairs(variant: Variant, base: Result, new: Result) -> list[Pair]:
     return pairs
 
 
-def _worst_output(pairs: list[Pair]) -> tuple[float, float]:
-    """Returns the lowest PSNR and SSIM of the output nodes, each a mean over its changed files."""
+def _worst_output(pairs: list[Pair]) -> tuple[float, float, float]:
+    """Returns the output nodes' lowest mean PSNR, tenth percentile and SSIM, of changed files."""
     outputs: dict[tuple[str, bool], list[Pair]] = defaultdict(list)
     for pair in pairs:
         if pair.psnr != math.inf:
@@ -160,7 +178,15 @@ def _worst_output(pairs: list[Pair]) -> tuple[float, float]:
     psnrs = (statistics.fmean(pair.psnr or 0 for pair in own) for own in outputs.values())
     pictures = (own for (_, is_sound), own in outputs.items() if not is_sound)
     ssims = (statistics.fmean(pair.ssim or 0 for pair in own) for own in pictures)
-    return min([IDENTICAL_DB, *psnrs]), min(ssims, default=1.0)
+    tenths = (tenth_percentile([pair.psnr or 0 for pair in own]) for own in outputs.values())
+    return min([IDENTICAL_DB, *psnrs]), min([IDENTICAL_DB, *tenths]), min(ssims, default=1.0)
+
+
+def tenth_percentile(decibels: list[float]) -> float:
+    """It is the lower end of a normal prediction interval, whose spread is pooled with a prior."""
+    count, mean = len(decibels), statistics.fmean(decibels)
+    squares = USUAL_PICTURES * USUAL_SPREAD**2 + sum((each - mean) ** 2 for each in decibels)
+    return mean - 1.28 * math.sqrt(squares / (USUAL_PICTURES + count - 1) * (1 + 1 / count))
 
 
 def _pattern(run: dict[str, Any]) -> tuple[tuple[bool, int | None], ...]:

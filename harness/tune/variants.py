@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..api.client import Prompt
+from ..batch.settling import with_plan
 from ..errors import HarnessError
 from ..graphs.edits import bypassed, classes_with, is_link
+from ..graphs.speeding_up import sped_up
 from ..graphs.values import sources
 
 AUTO, FEWER, MULTISTEP = "Auto Cache", "Fewer steps", "Fewer steps, res_multistep"
@@ -21,7 +23,8 @@ NODES = {
     "EasyCache": "EasyCache",
     "LazyCache": "LazyCache",
 }
-METHODS = (*NODES, FEWER, MULTISTEP)
+SPEED_UP = "Speed Up"
+METHODS = (SPEED_UP, *NODES, FEWER, MULTISTEP)
 SPEEDUPS, PROFILE_SPEEDUPS = (1.5, 2, 3, 4), (1.5, 2, 3, 4, 5, 6)
 STEP_INPUTS = ("steps", "start_at_step", "end_at_step", "step")
 TO_THE_END = 10000  # KSamplerAdvanced's end_at_step
@@ -32,6 +35,7 @@ TIMING = "SlipstreamStepTiming"
 class Variant:
     method: str
     settings: dict[str, Any] = field(default_factory=dict)
+    plan: str = ""  # Speed Up has learned this, in its carried form.
 
     def __str__(self) -> str:
         return " ".join([self.method, *(f"{key}={value}" for key, value in self.settings.items())])
@@ -63,6 +67,8 @@ def uncached(prompt: Prompt, object_info: dict[str, Any]) -> Prompt:
 
 
 def applied(prompt: Prompt, variant: Variant, object_info: dict[str, Any]) -> Prompt:
+    if variant.method == SPEED_UP:
+        return with_plan(sped_up(prompt, object_info, variant.settings["fidelity"]), variant.plan)
     if variant.method in (FEWER, MULTISTEP):
         return _fewer_steps(prompt, variant.settings["speedup"], variant.method == MULTISTEP)
     if variant.method == "EasyCache" and "DemoInputCopy" in object_info:

@@ -13,6 +13,7 @@ WAN_POLYNOMIALS = {
     **dict.fromkeys(("i2v_480", "i2v_14B_480P"), "wan2.1_i2v_480p_14B"),
     **dict.fromkeys(("i2v_720", "i2v_14B_720P"), "wan2.1_i2v_720p_14B"),
 }
+PROBE = 0.0123
 NEAREST = "It is the nearest match, not the same algorithm"
 
 
@@ -38,6 +39,13 @@ class OldNode:
             for name, value in old.items()
             if (value not in new if isinstance(value, list) else name not in carried)
         ]
+        # A number that `translate` would change cannot be changed while it comes through a link.
+        lost += (
+            f"the scale of {name}, which comes through a link"
+            for name, value in old.items()
+            if name != "model" and isinstance(value, list) and value in new
+            if PROBE not in self.inputs(old | {name: PROBE}).values()
+        )
         return ". ".join(filter(None, (self.note, f"Not kept: {', '.join(lost)}" * bool(lost))))
 
 

@@ -19,6 +19,8 @@ from ..inputs import CATEGORY, SPEED_WORDS, timeout_input
 
 
 class ParallelVAELoader(io.ComfyNode):
+    HAS_INTERMEDIATE_OUTPUT = True  # ComfyUI then sends its note also where it reuses the VAE.
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

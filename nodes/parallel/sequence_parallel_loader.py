@@ -33,6 +33,8 @@ WEIGHT_DTYPES: dict[str, dict[str, object]] = {
 
 
 class SequenceParallelLoader(io.ComfyNode):
+    HAS_INTERMEDIATE_OUTPUT = True  # ComfyUI then sends its note also where it reuses the model.
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, get_args
 from ...cache_backends.learning.choosing import Chooser, budgets_for
 from ...cache_backends.learning.learned import Pin, PlanPart
 from ...cache_backends.learning.records import FastKind, Job, Picture, Score
-from ...runtime.methods.learning.curve import CurvePoint, curve_of
+from ...runtime.methods.learning.curve import curve_of
 from ...runtime.methods.speed_up import model_files, plans, publishing
 from ...runtime.reporting.events import prompt_server
 
@@ -36,7 +36,7 @@ async def _answer(request: "Request") -> "Response":
     return web.json_response([])
 
 
-def _curve(part: PlanPart, pin: Pin) -> list[CurvePoint]:
+def _curve(part: PlanPart, pin: Pin) -> list[dict[str, object]]:
     """Returns the pinned job's curve, for the size and the prompt that it last had."""
     job = Job.of(pin.conditions, 0.0, "")
     records: list[Score | Picture] = [*part.scores, *part.pictures]
@@ -48,4 +48,6 @@ def _curve(part: PlanPart, pin: Pin) -> list[CurvePoint]:
     chooser = Chooser(part.scores, job, known[-1].prompt, entry.pictures if entry else 0)
     options = [(kind, b) for kind in get_args(FastKind) for b in budgets_for(job.evaluations)]
     estimates = chooser.estimates([each for each in options if chooser.has_scored(each[0])])
-    return curve_of(estimates, job.evaluations, pin.target - pin.fidelity)
+    name = f"{job.sampler}, {pin.conditions.steps} steps from {job.start:.0%} noise"
+    points = curve_of(estimates, job.evaluations, pin.target - pin.fidelity)
+    return [{**point, "job": name} for point in points]

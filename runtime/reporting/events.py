@@ -1,7 +1,8 @@
 """Tells the page and the harness about a run, over ComfyUI's websocket."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from . import journal
@@ -16,10 +17,19 @@ def prompt_server() -> Any:
     return getattr(server_class, "instance", None)
 
 
+@lru_cache(32)
+def runs_sent(prompt_id: str | None) -> list[dict[str, object]]:
+    """Keeps a queue's finished runs, for a page that was not there to hear of them."""
+    return []
+
+
 class PageEvents:
     """Sends to the nodes that show a run: those that patched its model, and reports after it."""
 
-    def __init__(self, *patch_nodes: str | None) -> None:
+    def __init__(
+        self, patch_nodes: Iterable[str | None], displaced: Iterable[str | None] = ()
+    ) -> None:
+        """A later node took the place of each of the `displaced`."""
         self._server, graph = prompt_server(), Graph.running()
         self._prompt_id, self._sampler = journal.executing_prompt(), journal.executing_node()
         self._address: dict[str, object] | None = None
@@ -29,12 +39,14 @@ class PageEvents:
         reports = (key for key in graph.of_class(REPORT_NODE) if own & set(graph.upstream(key)))
         nodes = (display_id(key) for key in (*filter(None, patch_nodes), *reports))
         self._address = {"nodes": list(dict.fromkeys(nodes))}
+        self._address["displaced"] = [display_id(key) for key in displaced if key]
 
     def send(self, event: str, run: Mapping[str, object]) -> None:
         if self._address is not None:
             ids = {"sampler_node": self._sampler, "display_node": display_id(self._sampler)}
             run = {"prompt_id": self._prompt_id, **ids, **run}
             message = {"prompt_id": self._prompt_id, **self._address, "run": run}
+            runs_sent(self._prompt_id).extend([message] * (event == "run"))
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
 
 

@@ -110,6 +110,16 @@ class Graph:
         return str(types[link[1]]) if link[1] < len(types) else None
 
 
+def schema_of(class_type: str) -> Options:
+    """Returns a node class's inputs and outputs, as /object_info has them."""
+    from nodes import NODE_CLASS_MAPPINGS  # ComfyUI's
+
+    if (node := NODE_CLASS_MAPPINGS.get(class_type)) is None:
+        return {"output": ()}
+    schema = {"input": node.INPUT_TYPES(), "output": node.RETURN_TYPES}
+    return schema | {"output_node": getattr(node, "OUTPUT_NODE", False)}
+
+
 def display_id(node_id: str | None) -> str | None:
     """Returns the id under which the page shows a node. A loop's copy has that of its original."""
     graph = Graph.running()

@@ -17,7 +17,7 @@ from comfy_execution.progress import (
 
 from . import journal
 from .events import prompt_server
-from .graph import Graph
+from .graph import Graph, schema_of
 from .ratios import sampling_ms, with_sampling_alone
 from .stages import STAGES, stage_of
 
@@ -92,11 +92,7 @@ class QueueClock(ProgressHandler):
 
 @cache
 def _stage_of_class(class_type: str) -> str:
-    from nodes import NODE_CLASS_MAPPINGS  # ComfyUI's
-
-    node = NODE_CLASS_MAPPINGS[class_type]
-    schema = {"input": node.INPUT_TYPES(), "output": node.RETURN_TYPES}
-    return stage_of(schema | {"output_node": getattr(node, "OUTPUT_NODE", False)})
+    return stage_of(schema_of(class_type))
 
 
 def _bytes_held() -> dict[Model, int]:

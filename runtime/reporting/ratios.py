@@ -24,6 +24,18 @@ def with_sampling_alone(
     return times
 
 
+def work_of(runs: Sequence[Run]) -> dict[str, float]:
+    """Counts the model calls that were `done`, with any trials, and those of `plain` sampling."""
+    done = 0.0
+    for run in runs:
+        learners = (run.get(slot) or {} for slot in ("cache", "learning"))
+        counted = (each for each in learners if each.get("plain_evaluations"))
+        trials = sum(each["extra_evaluations"] / each["plain_evaluations"] for each in counted)
+        done += run["calls"] * (1 / work_ratio([run]) + trials)
+    plain = sum(run["calls"] for run in runs)
+    return {"done": round(done, 2), "plain": plain, "ratio": round(plain / done, 3) if done else 1}
+
+
 def work_ratio(runs: Sequence[Run]) -> float:
     """Returns how many times less the runs computed than they would have with no cache."""
     done = [

@@ -123,11 +123,14 @@ class Plan:
     methods: dict[str, Method] = field(default_factory=dict)
     origins: dict[str, NodeOrigin] = field(default_factory=dict)
     passive_nodes: frozenset[str | None] = frozenset()  # These classes leave a plain run as it is.
+    displaced: tuple[NodeOrigin, ...] = ()  # Later nodes took the slots of these.
 
     def with_method(self, method: Method, origin: NodeOrigin) -> "Plan":
         passive = self.passive_nodes | ({origin.class_type} if method.role else set())
+        slot, earlier = method.slot, self.origins.get(method.slot)
+        displaced = (*self.displaced, *filter(None, [earlier]))
         return Plan(
-            self.methods | {method.slot: method}, self.origins | {method.slot: origin}, passive
+            self.methods | {slot: method}, self.origins | {slot: origin}, passive, displaced
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from unittest import mock
 
 import psutil
@@ -17,6 +18,12 @@ def small_batches():
     """The demo samples many pictures at once to time them, which a test of wiring does not need."""
     batches = {"flux": 2, "wan": 1}
     return mock.patch.dict(SIZES, {k: SIZES[k] | {"batch_size": n} for k, n in batches.items()})
+
+
+def empty_store(server):
+    folder = server.folder / "models" / "slipstream" / "speed_up"
+    shutil.rmtree(folder, ignore_errors=True)
+    return folder
 
 
 def node_id(prompt, class_type):

@@ -2,6 +2,8 @@
 
 from itertools import combinations
 
+from playwright.sync_api import expect
+
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Workflow.Persist": False,
@@ -127,9 +129,10 @@ class ComfyPage:
         )
 
     def close_tab(self):
-        """Many open tabs slow the page down."""
+        """Many open tabs slow the page down, and toasts lie over its buttons."""
         self.page.evaluate(
             """async () => { const store = app.extensionManager.workflow;
+                app.extensionManager.toast.removeAll();
                 for (const tab of store.openWorkflows.slice(0, -1))
                     if (!store.isActive(tab)) await store.closeWorkflow(tab) }"""
         )
@@ -150,7 +153,11 @@ class ComfyPage:
         replace.or_(details).first.wait_for()
         if not replace.count():
             details.click()
-        replace.first.click()
+        while replace.count():  # Each type of node has a button.
+            count = replace.count()
+            replace.first.dispatch_event("click")  # A real click waits for each row to slide.
+            expect(replace).to_have_count(count - 1)
+        self.page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
 
     def choose(self, kind, text):
         """Takes this entry of a node's menu."""

@@ -1,12 +1,17 @@
 """ComfyUI's official templates, as its package installs them."""
 
+import copy
 import json
 from importlib import resources
 
 from slipstream.harness.demo.swap import SIZES
+from slipstream.harness.graphs.edits import feeding
+from slipstream.harness.tune.ui_workflow import structure_of
 
 FOLDER = resources.files("comfyui_workflow_templates_json") / "templates"
 BROWSER_ONLY = {"Note", "MarkdownNote", "Reroute", "PrimitiveNode"}
+# No node reads the first two, and the page uploads the last anew whenever it loads.
+PAGE_S_OWN = {"ImageCompare": "compare_view", "SaveGLB": "image", "Painter": "mask"}
 
 
 def loadable_templates(object_info):
@@ -20,6 +25,18 @@ def loadable_templates(object_info):
             if kinds <= {*object_info, *BROWSER_ONLY, *(graph["id"] for graph in subgraphs)}:
                 found[path.name.removesuffix(".json")] = workflow
     return found
+
+
+def comparable(prompt, info):
+    """What feeds an output, without ids: the front end renumbers where two subgraphs share one."""
+    outputs = (key for key, node in prompt.items() if info[node["class_type"]]["output_node"])
+    prompt = {key: copy.deepcopy(prompt[key]) for key in feeding(prompt, outputs)}
+    for node in prompt.values():
+        node["inputs"].pop(PAGE_S_OWN.get(node["class_type"]), None)
+        for name, value in node["inputs"].items():
+            if isinstance(value, float) and value.is_integer():
+                node["inputs"][name] = int(value)
+    return structure_of(prompt)
 
 
 def usage_by_name():

@@ -92,13 +92,21 @@ def test_memory_is_flat_in_a_videos_length(tmp_path):
 
 def test_times_that_cannot_be_told_apart_are_ranked_by_work():
     def winner(*rows):
-        scores = [Score(Variant(name), *figures, 40, 1, None) for name, *figures in rows]
+        scores = [Score(Variant(name), *figures, 45, 40, 1, None) for name, *figures in rows]
         best = fastest(scores, 30, 0, noise=0.1)
         return best and best.variant.method
 
     assert winner(("lucky", 2.05, 2.0), ("less work", 1.95, 2.3)) == "less work"
     assert winner(("fast", 2.5, 2.6), ("costly to run", 1.9, 3.0)) == "fast"
     assert winner(("skips nothing", 1.06, 1.0)) is None
+
+
+def test_a_good_mean_does_not_win_with_a_poor_tenth_percentile():
+    uneven, even = (
+        Score(Variant("a"), 3, 3, 35, 28, 1, None),
+        Score(Variant("b"), 2, 2, 34, 31, 1, None),
+    )
+    assert fastest([uneven, even], 30, 0, noise=0.1) == even
 
 
 def test_edits_follow_links_and_change_a_shared_value_once():

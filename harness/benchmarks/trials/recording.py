@@ -18,8 +18,8 @@ from ....runtime.sampling.job import SamplingJob
 from ....runtime.sampling.method import Evaluation, Method, MethodRun, SampleAgain, Sampled
 from ....runtime.sampling.plan import with_method
 from ...console import say
-from ..sampling import sample
 from ..fidelity.subjects import DISTILLED, Subject, subject
+from ..sampling import sample
 
 PROMPTS, SEEDS = 5, 2
 SAMPLERS = ("res_multistep", "uni_pc", "dpmpp_2m", "heun", "euler_ancestral", "euler_ancestral")

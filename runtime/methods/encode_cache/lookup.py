@@ -106,7 +106,7 @@ class Lookup:
         }
         journal.set_tally(tally)
         journal.log(tally)
-        PageEvents(node).send("encode", tally)
+        PageEvents([node]).send("encode", tally)
 
 
 def _watched(

@@ -4,10 +4,10 @@ import hashlib
 import math
 import uuid
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -31,7 +31,6 @@ class Baseline:
     milliseconds: float
 
 
-_kept: OrderedDict[str, Baseline] = OrderedDict()
 _identities: dict[int, str] = {}  # Each living object's is listed by its id.
 
 
@@ -104,15 +103,16 @@ def _fingerprint(node: Options) -> object:
     return journal.executing_prompt() if is_always_new else values
 
 
+@lru_cache(MOST_KEPT)
+def _kept(key: str) -> list[Baseline]:
+    """Returns the place for this key's plain run, which is empty until one has been made."""
+    return []
+
+
 def recall(key: str | None) -> Baseline | None:
-    if key is None or key not in _kept:
-        return None
-    _kept.move_to_end(key)
-    return _kept[key]
+    return next(iter(_kept(key)), None) if key else None
 
 
 def remember(key: str | None, baseline: Baseline) -> None:
-    if key is not None:
-        _kept[key] = baseline
-        while len(_kept) > MOST_KEPT:
-            _kept.popitem(last=False)
+    if key:
+        _kept(key)[:] = [baseline]

@@ -37,6 +37,7 @@ class LearningReport(MethodReport):
     name: str
     learned: bool
     pictures: int
+    plain_evaluations: int
     extra_evaluations: int
     expected: list[dict[str, object]]
     improvement_db: float | None
@@ -151,6 +152,7 @@ class LearningRun(MethodRun):
             "name": name,
             "learned": not self._causes,
             "pictures": pictures,
+            "plain_evaluations": len(timeline.evaluations),
             "extra_evaluations": extra,
             "expected": [{**point, "pictures": pictures} for point in curve],
             "improvement_db": None if gain is None else round(gain, 2),

@@ -124,7 +124,7 @@ def around_sampler(
     samples_again = any(method.samples_again for method in runs.values())
     progress = Progress(callback, list(runs.values()))
     again = Repeater(job, executor, extra_args, progress, copies_inputs=samples_again)
-    events = PageEvents(*job.nodes.values())
+    events = PageEvents(job.nodes.values(), (each.node_id() for each in plan.displaced))
     run = Run(job, list(runs.values()), events)
     with _releasing(list(runs.values())):
         result = None

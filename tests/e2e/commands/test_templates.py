@@ -7,12 +7,11 @@ import pytest
 
 from slipstream.harness.errors import HarnessError
 from slipstream.harness.graphs.conversion import converted
-from slipstream.harness.graphs.edits import feeding
 from slipstream.harness.graphs.values import reseeded
-from slipstream.harness.tune.ui_workflow import structure_of, with_variant
+from slipstream.harness.tune.ui_workflow import with_variant
 from slipstream.harness.tune.variants import AUTO, MULTISTEP, Variant, applied, uncached
 from support.page import ComfyPage
-from support.templates import loadable_templates
+from support.templates import comparable, loadable_templates
 
 SAMPLE = (
     "image_ideogram4_t2i",  # braces in a subgraph's own widget
@@ -28,21 +27,8 @@ SAMPLE = (
     "video_ltx2_3_t2v",  # manual sigmas
     "image_qwen_image_edit_2511",  # steps behind a switch
 )
-PREVIEW_WIDGETS = {"ImageCompare": "compare_view", "SaveGLB": "image"}  # no node reads them
 STEPS_FROM_JSON_TEXT = {"image_ideogram4_t2i", "image_ideogram4_t2i_int8"}
 NO_NOISE = {"image_lotus_depth_v1_1"}
-
-
-def comparable(prompt, info):
-    """What feeds an output, without ids: the front end renumbers where two subgraphs share one."""
-    outputs = (key for key, node in prompt.items() if info[node["class_type"]]["output_node"])
-    prompt = {key: prompt[key] for key in feeding(prompt, outputs)}
-    for node in prompt.values():
-        node["inputs"].pop(PREVIEW_WIDGETS.get(node["class_type"]), None)
-        for name, value in node["inputs"].items():
-            if isinstance(value, float) and value.is_integer():
-                node["inputs"][name] = int(value)
-    return structure_of(prompt)
 
 
 def edits(name, workflow, info):

@@ -3,11 +3,14 @@
 import pytest
 from playwright.sync_api import expect
 
+from slipstream.harness.graphs.conversion import converted
 from slipstream.harness.graphs.edits import bypassed, feeding
+from slipstream.harness.graphs.speeding_up import sped_up
+from slipstream.harness.workflow import to_prompt
 from slipstream.runtime.reporting.stages import stage_of
 from support.graphs import node_id, ui_node
 from support.page import runs_of
-from support.templates import loadable_templates, usage_by_name
+from support.templates import comparable, loadable_templates, usage_by_name
 
 SPEED_UP, REPORT = "SlipstreamSpeedUp", "SlipstreamTimingReport"
 SAMPLE = (
@@ -61,7 +64,7 @@ def check_template(comfy, workflow, info):
         reached.append(node["class_type"] == SPEED_UP)
         assert f"#{user}" in told
         if reached[-1]:
-            assert node["inputs"]["fidelity"] == 30
+            assert node["inputs"]["fidelity"] == 25
             decoders = [
                 other
                 for key, other in after.items()
@@ -73,12 +76,18 @@ def check_template(comfy, workflow, info):
             reports = [k for k, n in after.items() if n["class_type"] == REPORT and ":" not in k]
             assert sampler in feeding(after, reports)
     assert comfy.speed_up().startswith("Nothing was changed") and queued(comfy) == after
+    page_s = comparable(after, info)
     comfy.page.evaluate("window.dispatchEvent(new MouseEvent('mouseup'))")  # This records changes.
     comfy.undo()
     assert queued(comfy) == before
     if any(reached):  # Saving and loading keeps all of it.
         comfy.page.evaluate("app.extensionManager.command.execute('Comfy.Redo')")
         assert queued(comfy) == after and comfy.overlaps() <= overlaps
+        for given in (workflow, converted(workflow, info)):  # The flag does the same.
+            flag_s = sped_up(given, info)
+            assert comparable(to_prompt(flag_s, info), info) == page_s
+        comfy.load(sped_up(workflow, info))
+        assert comparable(queued(comfy), info) == page_s
     return all(reached)
 
 
@@ -115,6 +124,16 @@ def test_it_offers_to_replace_a_cache(comfy, demo):
         assert (comfy.prompt() == before) == (answer == "Cancel")
     assert runs_of(comfy.queue())[0]["cache"]["name"] == "Speed Up"
     assert ui_node(comfy.saved(), "SlipstreamTeaCache")["mode"] == 4
+
+
+def test_it_turns_on_a_bypassed_speed_up_and_serves_dpm_fast(comfy, demo):
+    workflow = demo("flux_speed_up")
+    ui_node(workflow, "KSampler")["widgets_values"][4] = "dpm_fast"
+    comfy.load(workflow)
+    before = comfy.prompt()
+    comfy.page.evaluate(f"app.graph.findNodesByType('{SPEED_UP}')[0].mode = 4")
+    comfy.speed_up()
+    assert comfy.prompt() == before
 
 
 def test_a_selected_sampler_has_it_and_a_vae_is_led_into_a_subgraph(comfy, demo):

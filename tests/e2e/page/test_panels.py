@@ -239,8 +239,7 @@ def test_a_click_and_the_wheel_over_a_chart_with_the_properties_panel_open(comfy
     comfy.queue()
     toggle = comfy.page.get_by_role("button", name="Toggle properties panel")
     properties = comfy.page.get_by_test_id("properties-panel")
-    if not properties.count():  # Replace Node leaves it open.
-        toggle.first.click()
+    toggle.first.click()
     try:
         comfy.look_at(REPORT)
         chart = comfy.panel(REPORT)
@@ -310,7 +309,6 @@ def test_learning_draws_the_fidelity_to_expect(comfy, demo):
     comfy.look_at(learn)
     comfy.queue()
     expect(comfy.panel(learn)).to_contain_text("learned from 2 pictures")
-    expect(comfy.panel(learn).locator("circle")).to_have_count(0)
     (run,) = runs_of(comfy.queue())
     points = run["learning"]["expected"]
     expect(comfy.panel(learn).locator("circle")).to_have_count(len(points))
@@ -322,6 +320,9 @@ def test_learning_draws_the_fidelity_to_expect(comfy, demo):
     )
     expect(comfy.panel(learn).locator("svg")).to_contain_text(f"{points[-1]['speedup']:.1f}")
     comfy.screenshot("learning")
+    comfy.page.evaluate(f"app.graph.findNodesByType('{learn}')[0].mode = 4")
+    expect(comfy.panel(learn)).to_contain_text("turned off")
+    expect(comfy.panel(learn).locator(".slipstream-stale")).to_have_count(0)
 
 
 @pytest.mark.classic_is_enough

@@ -3,14 +3,14 @@
 import io
 import json
 import shutil
+import time
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from slipstream.harness.cli import run_command
 from slipstream.harness.workflow import to_prompt
-from support.graphs import SAMPLES, node_id, ui_node
+from support.graphs import SAMPLES, empty_store, node_id, ui_node
 from support.page import runs_of
 
 NODE = "SlipstreamSpeedUp"
@@ -19,16 +19,13 @@ pytestmark = pytest.mark.classic_is_enough
 
 @pytest.fixture
 def store(server):
-    folder = server.folder / "models" / "slipstream" / "speed_up"
-    shutil.rmtree(folder, ignore_errors=True)
-    return folder
+    return empty_store(server)
 
 
 @pytest.fixture
 def workflow(demo):
-    workflow = demo("flux_speed_up", 16)
+    workflow = demo("flux_speed_up", 20)
     ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 1
-    ui_node(workflow, NODE)["widgets_values"][0] = 25.0
     return workflow
 
 
@@ -44,70 +41,108 @@ def drop(comfy, png, name):
     )
 
 
+def pixels(png):
+    return Image.open(io.BytesIO(png)).tobytes()
+
+
 def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, server, store, workflow):
     ui_node(workflow, "KSampler")["widgets_values"][1] = "increment"
     comfy.load(workflow)
     comfy.look_at(NODE)
-    for queue in (1, 2, 3):
-        comfy.queue()
-        expect(comfy.panel(NODE)).to_contain_text(f"learning, {queue} of about 3")
-    comfy.set(NODE, "plan", "")  # So the picture's plan can come only from the server.
-    entry = comfy.queue()
+    panel, entry = comfy.panel(NODE), comfy.queue()
     (first,), png = runs_of(entry), saved_png(server, entry)
-    expect(comfy.panel(NODE)).to_contain_text("This picture should have about")
-    expect(comfy.panel(NODE)).not_to_contain_text("From other settings")
+    expect(panel).to_contain_text("ran 10 of 20 evaluations")
+    expect(panel).to_contain_text("So far, checks included")
+    expect(panel).not_to_contain_text("From other settings")
     assert ui_node(comfy.saved(), NODE)["widgets_values"][1].startswith("carried:")
     comfy.screenshot("speed-up")
 
-    comfy.panel(NODE).get_by_role("button", name="Forget").click()
-    expect(comfy.panel(NODE)).to_contain_text("Queue the workflow")
+    def forget(answer):
+        panel.get_by_role("button", name="Forget").click()
+        comfy.page.get_by_role("dialog").get_by_role("button", name=answer).click()
+        expect(comfy.page.get_by_role("dialog")).to_have_count(0)
+
+    forget("Cancel")
+    with comfy.page.route("**/forget", lambda route: route.fulfill(status=500, body="It is down")):
+        forget("Confirm")
+        expect(comfy.page.get_by_text("It is down")).to_be_visible()
+    comfy.errors[:] = [error for error in comfy.errors if "500" not in error]
+    assert list(store.glob("*.json")) and ui_node(comfy.saved(), NODE)["widgets_values"][1]
+    forget("Confirm")
+    expect(panel).to_contain_text("Queue the workflow")
     assert not list(store.glob("*.json"))
 
-    comfy.reload()
     drop(comfy, png, "b")
     comfy.look_at(NODE)
     expect(comfy.panel(NODE).locator("circle")).to_have_count(len(first["cache"]["expected"]))
     entry = comfy.queue()
-    (again,) = runs_of(entry)
-    assert again["cache"]["state"] == "carried" and not list(store.glob("*.json"))
-    assert again["calls_reused"] == first["calls_reused"] > 0
-    pictures = (Image.open(io.BytesIO(each)).tobytes() for each in (png, saved_png(server, entry)))
-    assert len(set(pictures)) == 1
+    assert runs_of(entry)[0]["cache"]["state"] == "carried"
+    assert pixels(saved_png(server, entry)) == pixels(png)
 
 
-def test_history_has_the_fields_and_takes_a_pin_back(server, store, workflow):
+ADD_A_SECOND_STAGE = """() => { const find = (type) => app.graph.findNodesByType(type)[0];
+    const [first, second] = [find("KSampler"), LiteGraph.createNode("KSampler")];
+    app.graph.add(Object.assign(second, { title: "Second" }));
+    for (const slot of [0, 1, 2]) first.getInputNode(slot).connect(0, second, slot);
+    first.connect(0, second, 3);
+    for (const type of ["VAEDecode", "SlipstreamTimingReport"]) second.connect(0, find(type), 0);
+    first.widgets.forEach(({ value }, index) => (second.widgets[index].value = value));
+    second.widgets[2].value = 12;
+    app.graph.updateExecutionOrder();
+    window.denoise = second.widgets.find(({ name }) => name === "denoise") }"""
+UNDO_STEPS = """() => { window.dispatchEvent(new MouseEvent("mouseup"));
+    return app.extensionManager.workflow.activeWorkflow.changeTracker.undoQueue.length }"""
+
+
+def test_changes_to_a_second_stage_never_sample_the_first_again(comfy, server, store, workflow):
+    comfy.load(workflow)
+    comfy.page.evaluate(ADD_A_SECOND_STAGE)
+    pngs, counts = [], []
+    for denoise in (0.6, 0.3, 0.4, 0.5, 0.55, 0.7, 0.8):
+        comfy.page.evaluate("(value) => (denoise.value = value)", denoise)
+        steps, entry = comfy.page.evaluate(UNDO_STEPS), comfy.queue()
+        reports = entry["prompt"][3]["slipstream_speed_up"]
+        expect(comfy.panel(NODE)).to_contain_text(reports[-1]["message"])
+        assert comfy.page.evaluate(UNDO_STEPS) == steps
+        assert len({report["plan"] for report in reports}) == 1
+        pngs.append(saved_png(server, entry))
+        counts.append(len(reports))
+    assert counts == [2, 1, 1, 1, 1, 1, 1]
+    files = len(list((server.folder / "output").rglob("*.png")))
+    comfy.queue()
+    assert len(list((server.folder / "output").rglob("*.png"))) == files
+    for index, png in enumerate(pngs[1:]):
+        empty_store(server)
+        drop(comfy, png, f"stage {index}")
+        entry = comfy.queue()
+        assert len(entry["prompt"][3]["slipstream_speed_up"]) == 2
+        assert pixels(saved_png(server, entry)) == pixels(png)
+    comfy.load(comfy.saved())
+    comfy.look_at(NODE)
+    names = comfy.panel(NODE).locator(".slipstream-curve .slipstream-title")
+    expect(names).to_contain_text(["20 steps", "12 steps"])
+
+
+def test_a_png_keeps_a_linked_plan_and_its_named_values_agree(server, store, workflow):
+    ui_node(workflow, NODE)["widgets_values_named"] = {"fidelity": 25, "plan": ""}
     prompt = to_prompt(workflow, server.client.object_info)
-    del prompt[node_id(prompt, "SlipstreamTimingReport")]
-    inputs, sampler = (prompt[node_id(prompt, kind)]["inputs"] for kind in (NODE, "KSampler"))
+    key = node_id(prompt, NODE)
 
-    def queued(seed):
-        sampler["seed"] = seed
-        key = server.client.execute(prompt, 60).prompt_id
-        while not (history := server.client.get(f"/history/{key}")):
-            pass
-        return history[key]["prompt"][3]["slipstream_speed_up"][0], saved_png(server, history[key])
+    def saved():
+        body = {"prompt": prompt, "extra_data": {"extra_pnginfo": {"workflow": workflow}}}
+        queued = server.client.request("POST", "/prompt", json=body).json()["prompt_id"]
+        while not (history := server.client.get(f"/history/{queued}")):
+            time.sleep(0.05)
+        info = Image.open(io.BytesIO(saved_png(server, history[queued]))).info
+        node = ui_node(json.loads(info["workflow"]), NODE)
+        plans = node["widgets_values"][1], node["widgets_values_named"]["plan"]
+        return [json.loads(info["prompt"])[key]["inputs"]["plan"], *plans]
 
-    *_, (report, png) = map(queued, range(4))
-    assert report["evaluations"] < report["plain_evaluations"] and report["estimate"] > 25
-    saved = json.loads(Image.open(io.BytesIO(png)).info["prompt"])
-    assert saved[report["node"]]["inputs"]["plan"].startswith("carried:")
-    shutil.rmtree(store)
-    inputs["plan"] = report["plan"]
-    pinned, again = queued(3)
-    assert pinned["state"] == "pinned"
-    assert Image.open(io.BytesIO(again)).tobytes() == Image.open(io.BytesIO(png)).tobytes()
-
-
-def test_check_and_a_sweep_let_it_settle_first(server, store, workflow, tmp_path):
-    (tmp_path / "w.json").write_text(json.dumps(workflow))
-    common = [str(tmp_path / "w.json"), "--url", server.client.url, "--output"]
-    assert run_command(["run", *common, str(tmp_path / "sweep"), "--seeds", "2"]) == 0
-    results = [json.loads(path.read_bytes()) for path in tmp_path.glob("sweep/runs/*/run.json")]
-    assert [result["runs"][0]["cache"]["state"] for result in results] == ["carried"] * 2
-    shutil.rmtree(store)
-    assert run_command(["check", *common, str(tmp_path / "check"), "--require-skips"]) == 0
-    base = json.loads((tmp_path / "check" / "base" / "run.json").read_bytes())
-    assert base["runs"][0]["cache"] is None
+    (plan,) = set(saved())
+    assert plan.startswith("carried:")
+    prompt["text"] = {"class_type": "PrimitiveString", "inputs": {"value": ""}}
+    prompt[key]["inputs"]["plan"] = ["text", 0]
+    assert saved() == [["text", 0], "", ""]
 
 
 def test_auto_cache_offers_the_profiles_that_exist(comfy, demo, server):
@@ -120,10 +155,10 @@ def test_auto_cache_offers_the_profiles_that_exist(comfy, demo, server):
 
 
 def test_seed_hunting_ends_with_the_chosen_seed_s_plain_picture(comfy, demo, server, store):
-    workflow = demo("flux_seed_hunt", 16)
+    workflow = demo("flux_seed_hunt", 20)
     ui_node(workflow, "KSampler")["widgets_values"][1] = "increment"
     comfy.load(workflow)
-    *_, chosen, _ = (comfy.queue() for _ in range(5))
+    chosen, _ = comfy.queue(), comfy.queue()
     drop(comfy, saved_png(server, chosen), "chosen")
     comfy.page.evaluate(f"app.graph.findNodesByType('{NODE}')[0].mode = 4")
     (draft,), (final,) = runs_of(chosen), runs_of(comfy.queue())

@@ -1,11 +1,11 @@
 """Results inside subgraphs and loops, and the bar of the whole queue."""
 
-import shutil
+import re
 
 import pytest
 from playwright.sync_api import expect
 
-from support.graphs import in_a_loop, node_id, ui_node
+from support.graphs import empty_store, in_a_loop, node_id, ui_node
 from support.page import runs_of
 from support.templates import load_on_demo_models
 
@@ -27,17 +27,19 @@ def assert_stages_add_up(panel, entry):
 @pytest.mark.parametrize(
     ("name", "samplers"), [("image_z_image_turbo", 1), ("video_wan2_2_14B_t2v", 2)]
 )
-def test_one_click_and_four_queues(comfy, server, name, samplers):
-    shutil.rmtree(server.folder / "models" / "slipstream" / "speed_up", ignore_errors=True)
+@pytest.mark.thorough(samplers=2)
+def test_one_click_and_a_few_queues(comfy, server, name, samplers):
+    empty_store(server)
     load_on_demo_models(comfy, name)
     comfy.speed_up()
-    report = comfy.panel(REPORT)
-    for queue in (1, 2, 3):
-        entry = comfy.queue()
-        expect(report).to_contain_text(f"learning, {queue} of about 3")
-        expect(report).to_contain_text("learning or measuring")
-        assert_stages_add_up(report, entry)
-    runs = runs_of(comfy.queue())
+    report, entry = comfy.panel(REPORT), comfy.queue()
+    expect(report).to_contain_text("Checking a faster run")
+    expect(report).to_contain_text("learning or measuring")
+    assert_stages_add_up(report, entry)
+    for _ in range(6):
+        runs = runs_of(comfy.queue())
+        if all(run["calls_reused"] for run in runs):
+            break
     assert [run["calls_reused"] > 0 for run in runs] == [True] * samplers
     for run in runs:
         expect(report.get_by_text(run["cache"]["message"])).to_be_in_viewport(ratio=0.99)
@@ -124,6 +126,14 @@ def test_two_instances_of_a_subgraph_each_keep_their_own_result(comfy, server):
         )
         expect(comfy.panel(SPEED_UP).locator(".slipstream-message")).to_have_count(1)
         expect(comfy.panel(SPEED_UP).get_by_text(STALE)).to_have_count(index)
+    comfy.page.evaluate("app.graph.nodes.filter((node) => node.subgraph)[1].mode = 4")
+    comfy.page.evaluate(SET_ON_HOLDER, [0, "text", "a green ring"])
+    comfy.queue()
+    for index, key in enumerate(ours):
+        comfy.enter(index)
+        messages = comfy.panel(SPEED_UP).locator(".slipstream-message")
+        expect(messages).to_have_text([re.compile(f"#{key.split(':')[0]}:3")])
+        expect(comfy.panel(SPEED_UP).get_by_text("was turned off")).to_have_count(index)
 
 
 @pytest.mark.classic_is_enough

@@ -37,7 +37,10 @@ def test_it_holds_back_on_few_steps_and_says_so(flux):
     four, eight = sample(auto_cache(flux), 4), sample(auto_cache(flux, 4), 8)
     assert four.equals(sample(flux, 4))
     assert "nothing was skipped, because steps is 4" in four.message
-    assert "Skipping begins at 8 steps" in four.message and not sample(auto_cache(flux), 7).reused_steps
+    assert (
+        "Skipping begins at 8 steps" in four.message
+        and not sample(auto_cache(flux), 7).reused_steps
+    )
     assert "With a profile" not in sample(auto_cache(flux, 2, "missing"), 4).message
     assert len(eight.reused_steps) == 2
     assert "Warning: it held back" in eight.message

@@ -4,6 +4,8 @@ As there, the start copies the body for each pass, shows each copy as its origin
 passes, and cuts the links of the end.
 """
 
+import copy
+
 import torch
 from comfy.model_management import load_models_gpu
 from comfy.model_patcher import ModelPatcher
@@ -87,6 +89,19 @@ class PassVae(Node):
 
     def run(self, latent, vae):
         return latent, vae
+
+
+class ContrastVae(Node):
+    RETURN_TYPES = ("VAE",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"vae": ("VAE",)}}
+
+    def run(self, vae):
+        harsh = copy.copy(vae)
+        harsh.decode = lambda latent: vae.decode(latent) * 40 % 1
+        return (harsh,)
 
 
 class OddModel(Node):
