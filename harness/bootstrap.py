@@ -1,7 +1,7 @@
 """Sets up .venv from a fresh clone, with nothing but Python, and runs the demo or the tests.
 
 python harness/bootstrap.py demo [options of `slipstream demo`]
-python harness/bootstrap.py test [arguments for pytest; without any: ruff, mypy and every test]
+python harness/bootstrap.py test [--quick, --thorough, or arguments for pytest]
 """
 
 import hashlib

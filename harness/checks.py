@@ -21,22 +21,6 @@ from .console import markdown_table
 from .host import DEFAULT_VERSION, PACK_ROOT, PINNED, pinned_copy
 from .links import link_folder
 
-# Without --thorough: what meets ComfyUI's own code, in one precision. Both block caches use
-# the same hooks, so a test that takes each in turn runs only with TeaCache.
-ON_OLDER_COMFYUI = (
-    "not (bf16 or test_memory or test_compile or test_any_settings or test_auto_cache "
-    "or test_a_damaged or test_a_name_stays or test_profiles.py or test_any_sampler "
-    "or test_second_job or test_profile_files or test_cfg_pp_samplers_gain or test_a_ramp "
-    "or test_spans_that_end or test_every_span or test_the_full_size_part or [cache_dit)"
-    " and not (test_other_nodes or test_speed_up) or test_a_figure_comes_only "
-    "or test_it_learns_unasked and fp32 or test_a_cfg_function_runs and 20"
-)
-# Without --thorough, the second device runs its own rules and a test or two of each node.
-ON_SECOND = (
-    "test_device_rules or test_the_main_job or test_speedup_1 or test_an_inpainting_mask "
-    "or test_inpainting_and_img2img or test_auto_cache_computes_around or test_timing_changes "
-    "or test_it_learns_unasked and bf16"
-)
 # glibc otherwise returns each large tensor's pages, and a convolution takes a third longer.
 KEEP_FREED_MEMORY = f"glibc.malloc.trim_threshold={2**28}:glibc.malloc.mmap_threshold={2**25}"
 SLOWEST = 15  # how many tests the summary lists
@@ -92,38 +76,47 @@ def _mypy() -> Outcome:
         return _module("mypy", "mypy", *config, "-p", "slipstream", cwd=Path(scratch))
 
 
-def _groups(thorough: bool) -> list[Callable[[], Outcome]]:
+def _groups(thorough: bool, quick: bool) -> list[Callable[[], Outcome]]:
     """The longest come first, so that the short ones fill in and both cores end together."""
     flags = ["-q", "-p", "no:cacheprovider", f"--durations={SLOWEST}", *["--thorough"] * thorough]
 
     def pytest(title: str, *arguments: str) -> Callable[[], Outcome]:
         return partial(_module, title, "pytest", *flags, *arguments)
 
+    ruff = [
+        partial(_module, "ruff check", "ruff", "check"),
+        partial(_module, "ruff format", "ruff", "format", "--check"),
+    ]
+    if quick:
+        learners = ("tests/integration/speed_up", "tests/integration/auto_cache")
+        others = ("tests/unit", "tests/integration", *(f"--ignore={path}" for path in learners))
+        return [
+            pytest("Speed Up and Auto Cache", "-m", "not slow", *learners),
+            pytest("the other nodes", "-m", "not slow", *others),
+            *(_mypy, _import_layers, *ruff),
+        ]
     fidelity = ("tests/e2e/test_fidelity.py", "tests/e2e/test_profiles.py")
     page, install = "tests/e2e/page", "tests/e2e/test_install.py"
     apart = (f"--ignore={path}" for path in (*fidelity, page, install))
-    on_older = ["tests/parity"] if thorough else ["-k", ON_OLDER_COMFYUI]
-    on_second = [] if thorough else ["-k", ON_SECOND]
+    on_older = ["tests/parity"] if thorough else ["-m", "older_comfyui and not same_hooks"]
+    on_second = [] if thorough else ["-m", "second_device"]
     on_cuda = pytest("CUDA", "--device=cuda", "tests/integration", "tests/gpu")
     return [
         *[on_cuda] * torch.cuda.is_available(),
         pytest("in process", "tests/integration", "tests/parity", "tests/unit"),
-        pytest("end to end", "tests/e2e", *apart),
-        pytest("fidelity", *fidelity),
-        pytest("cluster", "tests/cluster"),
         pytest("page", page),
+        pytest("end to end", "tests/e2e", *apart),
         pytest("parallel", "tests/parallel"),
+        pytest("cluster", "tests/cluster"),
         pytest("install", install),
+        pytest("fidelity", *fidelity),
         *(
             pytest(f"ComfyUI {version}", f"--comfyui={version}", "tests/integration", *on_older)
             for version in PINNED
             if version != DEFAULT_VERSION
         ),
         pytest("second device", "--device=second", "tests/integration", *on_second),
-        _mypy,
-        _import_layers,
-        partial(_module, "ruff check", "ruff", "check"),
-        partial(_module, "ruff format", "ruff", "format", "--check"),
+        *(_mypy, _import_layers, *ruff),
     ]
 
 
@@ -147,11 +140,12 @@ def main(arguments: list[str]) -> int:
     if arguments[:1] == ["--wine"]:
         script = PACK_ROOT / "tests" / "environments" / "wine.py"
         return subprocess.call([sys.executable, script, *arguments[1:]])
-    if arguments not in ([], ["--thorough"]):
+    if arguments not in ([], ["--thorough"], ["--quick"]):
         return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=PACK_ROOT)
     started = time.monotonic()
+    groups = _groups("--thorough" in arguments, "--quick" in arguments)
     with ThreadPoolExecutor(2) as two_at_a_time:
-        outcomes = list(two_at_a_time.map(lambda group: group(), _groups(bool(arguments))))
+        outcomes = list(two_at_a_time.map(lambda group: group(), groups))
     print(_summary(outcomes, time.monotonic() - started))
     passed = all(outcome.passed for outcome in outcomes)
     print("All checks passed." if passed else "Some checks FAILED; see above.")

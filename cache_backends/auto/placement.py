@@ -16,7 +16,7 @@ from .policy import EvaluationSchedule
 LEAST_EVALUATIONS = 6
 # These shape `progress`. docs/benchmarks.md says on which models they were chosen.
 OFFSET, ENDING_WEIGHT, RANK_WEIGHT = 1.2, 0.5, 0.3
-BOLD_BUDGET = 9  # From this many evaluations on, the axis is followed fully.
+EVEN_BUDGET = 9  # From this many evaluations on, the axis is followed fully.
 # A shorter schedule is no rival if a gap, or what it leaves at the end, is this many of our gaps.
 LOPSIDED_GAP, LOPSIDED_END = 1.6, 1.1
 
@@ -52,12 +52,12 @@ def progress(schedule: EvaluationSchedule) -> np.ndarray:
     return (places - places.min()) / (1 + ENDING_WEIGHT + RANK_WEIGHT)
 
 
-def positions_between(schedule: EvaluationSchedule, budget: int, bold: float) -> np.ndarray:
-    """Returns positions, from a shorter schedule's at `bold` 0 to those of even gaps at 1."""
+def positions_between(schedule: EvaluationSchedule, budget: int, evenness: float) -> np.ndarray:
+    """Returns positions, from a shorter schedule's at `evenness` 0 to those of even gaps at 1."""
     count, places = len(schedule), progress(schedule)
     ranks = np.arange(count)
-    axis = bold * places / places[-1] + (1 - bold) * ranks / (count - 1)
-    last = bold * (count - 1) + (1 - bold) * count * (budget - 1) / budget
+    axis = evenness * places / places[-1] + (1 - evenness) * ranks / (count - 1)
+    last = evenness * (count - 1) + (1 - evenness) * count * (budget - 1) / budget
     positions = np.interp(np.linspace(0, np.interp(last, ranks, axis), budget), axis, ranks)
     # One of the sampler's evaluations has room for only one of ours.
     slots = np.maximum.accumulate(np.ceil(positions.round(2)) - ranks[:budget])
@@ -73,7 +73,7 @@ def cautious_positions(
     They are one where the sampler is of a higher order than euler, or where gaps of one and two
     steps would be too uneven. They are none if their own gaps are lopsided, as under karras.
     """
-    if budget >= BOLD_BUDGET:
+    if budget >= EVEN_BUDGET:
         return None
     moves = response[0, 1:-1] / schedule.scales[1:, None]
     is_first_order = np.allclose(np.tril(np.diff(moves, axis=0)), 0, atol=1e-4)
@@ -83,8 +83,8 @@ def cautious_positions(
     is_lopsided = gaps.max() > LOPSIDED_GAP or gaps[-1] > LOPSIDED_END
     if is_lopsided or (is_first_order and len(schedule) >= 2 * budget):
         return None
-    bold = 1 if is_first_order else max(0.0, 2 * budget / BOLD_BUDGET - 1)
-    return positions_between(schedule, budget, bold)
+    evenness = 1 if is_first_order else max(0.0, 2 * budget / EVEN_BUDGET - 1)
+    return positions_between(schedule, budget, evenness)
 
 
 class Placement:

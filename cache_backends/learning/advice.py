@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import combinations
 
 from ..auto.own_sigmas import can_refine
-from ..auto.placement import BOLD_BUDGET, required_evaluations
+from ..auto.placement import EVEN_BUDGET, required_evaluations
 from ..auto.policy import EvaluationSchedule
 from ..profiles.stored import StoredEntry
 from .choosing import SHARE_UNDER, Chooser, Estimate, budgets_for, cheapest, predicted
@@ -48,12 +48,8 @@ class Adviser:
         target: float,
     ) -> None:
         """`target` is what this sampler must keep for the picture to have its `fidelity`."""
-        self._learned, self._picture, self._entry, self._schedule = (
-            learned,
-            picture,
-            entry,
-            schedule,
-        )
+        self._learned, self._picture = learned, picture
+        self._entry, self._schedule = entry, schedule
         self._fidelity, self._target, job = fidelity, target, picture.job
         self.chooser = Chooser(learned.scores, job, picture.prompt, entry.pictures if entry else 0)
         self._job, self._count, self.plain = job, job.evaluations, picture.recipe
@@ -126,7 +122,7 @@ class Adviser:
         has_failed = any(each.forecasts == "failed" for each in self._near_pictures[-RECENT:])
         is_safe = not (has_failed or self._job.adds_noise or self._job.magnifies_misses)
         if not (
-            estimate and is_safe and self.chooser.trusts_half and half.evaluations >= BOLD_BUDGET
+            estimate and is_safe and self.chooser.trusts_half and half.evaluations >= EVEN_BUDGET
         ):
             return self.plain
         if not self._near_scores:
@@ -181,11 +177,8 @@ class Adviser:
         kinds = {each.picture if is_same(own, each.prompt) else each.prompt for each in self.scores}
         level = min(level, len(kinds))
         for each in self.pictures:
-            since = (
-                0
-                if each.tried
-                else since + 1 + LONGEST_GAP * (each.forecasts != "usual" and not is_known)
-            )
+            is_alarming = each.forecasts != "usual" and not is_known
+            since = 0 if each.tried else since + 1 + LONGEST_GAP * is_alarming
         # An audit is also due once the doubt that it would lessen has cost as much as it does.
         nearly = self._cheapest(self.scored, "fifth") or self.choice
         doubt = (self.choice.evaluations - nearly.evaluations) / self.checked_pictures
@@ -212,7 +205,7 @@ class Adviser:
         """Returns the cheapest plan that may yet do, and a rival that has had no trial."""
         untried, has_hope = self._untried(), self._has_hope()
         # A trial shares the first evaluation, unless it measures the noise in the answers there.
-        room += self._count < 2 * BOLD_BUDGET or bool(self._entry and self._entry.roughness)
+        room += self._count < 2 * EVEN_BUDGET or bool(self._entry and self._entry.roughness)
         most = room if reference == self.plain else min(room, HALF_REACH * reference.evaluations)
         options = [each for each in self.estimates if each.evaluations <= most]
         if not options:

@@ -31,7 +31,7 @@ def profile(old: Json) -> Json:
     return {"entries": old["entries"], "scores": scores}
 
 
-def lessons(old: Json) -> Json:
+def store(old: Json) -> Json:
     scores = [
         _score(lesson, each["kind"], each["evaluations"], map(_rounded, each["decibels"]), number)
         for lesson in old["lessons"]
@@ -53,7 +53,7 @@ def _part(stage: Json) -> Json:
         recipe |= {"entry": entry.name, "more_above": _more_above(stage, entry)}
     pin = {name: stage[name] for name in ("fidelity", "target")}
     pin |= {"conditions": lesson["conditions"], "recipe": recipe, "binds": stage["run"] or ""}
-    return lessons({"weights": stage["weights"], "lessons": [lesson]}) | {"pins": [pin]}
+    return store({"weights": stage["weights"], "lessons": [lesson]}) | {"pins": [pin]}
 
 
 def _more_above(stage: Json, entry: StoredEntry) -> float:

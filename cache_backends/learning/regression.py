@@ -44,7 +44,7 @@ class Prior:
 
 @cache
 def priors() -> dict[str, Prior]:
-    """harness/benchmarks.trials.priors.py fits these."""
+    """harness/benchmarks/trials/priors.py fits these."""
     return {name: Prior(**each) for name, each in json.loads(PRIORS_FILE.read_bytes()).items()}
 
 
@@ -110,7 +110,8 @@ class Design:
             "prompt": apart <= SKETCH_TOLERANCE * np.minimum.outer(lengths, lengths),
             "picture": _same(trials, "picture"),
             "trial": np.eye(len(trials)),
-            "guided trial": np.diag(of_job["cfg"]),  # A high cfg makes some pictures tip over.
+            # At a high cfg, a small error turns some pictures into quite other ones.
+            "guided trial": np.diag(of_job["cfg"]),
         }
         self._of_job = {
             "job": scale,

@@ -70,7 +70,7 @@ class BandedDebt(Debt):
 
 
 @dataclass(frozen=True)
-class Reserve:
+class HardPlan:
     """A plan with more evaluations, for a picture that turns out harder than `difficulty`."""
 
     plan: EvaluationPlan
@@ -86,11 +86,11 @@ class ProfilePolicy(AtOwnSigmas):
         bands: Bands,
         mask: torch.Tensor | None,
         changes: tuple[int, ...] | None,
-        reserve: Reserve | None = None,
+        hard: HardPlan | None = None,
     ) -> None:
         """`changes` are where the request changed in learning. With None, it never falls back."""
         fine = refined(schedule, response, plan.real)
-        self.follower = PlanFollower(plan.on(fine.positions), fine, bands, mask, changes, reserve)
+        self.follower = PlanFollower(plan.on(fine.positions), fine, bands, mask, changes, hard)
         super().__init__(self.follower, fine)
 
 
@@ -104,15 +104,15 @@ class PlanFollower:
         bands: Bands,
         mask: torch.Tensor | None,
         changes: tuple[int, ...] | None,
-        reserve: Reserve | None = None,
+        hard: HardPlan | None = None,
     ) -> None:
         self.fallback_cause = ""  # It is set once the default policy has taken over.
         self._plan, self._schedule, self._response = plan, fine.schedule, fine.response
         self._bands, self._mask, self._changes = bands, mask, changes
-        self._positions, self._reserve = fine.positions, reserve
+        self._positions, self._hard = fine.positions, hard
         self._excesses: list[float] = []
         self._debt = BandedDebt(
-            fine.response, (reserve.plan if reserve else plan).mixes[-1].shape[2], bands, mask
+            fine.response, (hard.plan if hard else plan).mixes[-1].shape[2], bands, mask
         )
         self._fallback: Forecaster | None = None
         self._index = self._stage = 0  # The stage is the number of real evaluations so far.
@@ -161,8 +161,8 @@ class PlanFollower:
             self._excesses.append(20 * math.log10(miss / (expected + 1e-9)))
         self._stage += 1
         is_halfway = self._stage == self._plan.halfway
-        if is_halfway and self._reserve and (self.difficulty() or 0) > self._reserve.difficulty:
-            self._plan, self._reserve = self._reserve.plan.on(self._positions), None
+        if is_halfway and self._hard and (self.difficulty() or 0) > self._hard.difficulty:
+            self._plan, self._hard = self._hard.plan.on(self._positions), None
         self._debt.estimated[..., : self._debt.count] = self._plan.mixes[self._stage]
         return velocity, Decision(Reason.BUDGET, miss)
 

@@ -89,7 +89,7 @@ def why_nothing_helps(scores: list[Score]) -> str:
             f"{closest.ssim:.4f}, at {closest.speedup:.2f}x."
         )
     saving = {score.variant.method for score in _saving(scores)}
-    # A method's last variant is its boldest.
+    # A method's last variant is its fastest.
     idle = {s.variant.method: s.messages for s in scores if s.variant.method not in saving}
     causes = causes or ["no setting saved any work."]
     return "\n".join([*causes, *(messages[0] for messages in idle.values() if messages)])

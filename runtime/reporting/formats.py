@@ -21,9 +21,9 @@ from ...cache_backends.learning import migration
 from ...cache_backends.learning.learned import Learned, PlanPart, Weights
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
-PROFILE, LESSONS, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstream.plan"
-NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 2, LESSONS: 2, PLAN: 2}
-FROM_VERSION_1 = {PROFILE: migration.profile, LESSONS: migration.lessons, PLAN: migration.plan}
+PROFILE, SPEED_UP, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstream.plan"
+NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 2, SPEED_UP: 2, PLAN: 2}
+FROM_VERSION_1 = {PROFILE: migration.profile, SPEED_UP: migration.store, PLAN: migration.plan}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -111,7 +111,7 @@ class StoredProfile(Header, Learned):
     pass
 
 
-class StoredLessons(Header, Learned):
+class StoredLearning(Header, Learned):
     weights: Weights
 
 
@@ -125,7 +125,7 @@ FORMS: dict[str, type[Header]] = {
     TIMING: TimingReport,
     CALIBRATION: Calibration,
     PROFILE: StoredProfile,
-    LESSONS: StoredLessons,
+    SPEED_UP: StoredLearning,
     PLAN: StoredPlan,
 }
 

@@ -19,7 +19,9 @@ from support.graphs import small_batches
 @pytest.fixture(scope="session")
 def server(pytestconfig):
     front_end = pytestconfig.getoption("--front-end")
-    arguments = ("--front-end-root", front_end) if front_end else ()
+    # By default ComfyUI drops its results while under a tenth of the RAM is free, as other tests
+    # can cause. Tests of what it reuses would then fail.
+    arguments = ("--cache-ram", "0.01", *(("--front-end-root", front_end) if front_end else ()))
     packs = (*DEMO_SERVER.packs, PACK_ROOT / "tests" / "support" / "look_alikes")
     options = replace(DEMO_SERVER, cpu=True, arguments=arguments, packs=packs)
     with suppress(HarnessError):  # the tests that need them ask for `pretrained`

@@ -21,6 +21,7 @@ from support.models import auto_cache, sample, timed
 
 PROMPTS = ["red ball grass", "blue box sand", "white ring slate", "yellow pyramid water"]
 SEED = 7  # no constant was chosen on it
+CFG_PP = [name for name in comfy.samplers.SAMPLER_NAMES if name.endswith("_cfg_pp")]
 DETERMINISTIC = [
     *("euler", "heun", "heunpp2", "dpm_2", "lms", "dpm_fast", "dpmpp_2m", "ipndm", "ipndm_v"),
     *("deis", "res_multistep", "gradient_estimation", "exp_heun_2_x0", "ddim", "uni_pc"),
@@ -62,10 +63,6 @@ def test_six_of_eight_steps_on_real_weights():
         Setting("mixture-b-flow", "simple", "uni_pc", 300, SEED),
         Setting("demo-flux", "normal", "euler", 20, SEED),
         Setting("mixture-b-eps", "karras", "euler", 20, 12),
-        pytest.param(
-            Setting("mixture-b-flow", "linear_quadratic", "res_multistep_cfg_pp", 40, 12),
-            marks=pytest.mark.xfail(strict=True, reason="at cfg 3 it magnifies any early forecast"),
-        ),
         Setting("demo-flux", "simple", "res_multistep", 8, SEED),
         Setting("demo-flux", "simple", "dpmpp_2m", 20, SEED),
         Setting("demo-flux", "simple", "res_multistep", 24, SEED, "0.1"),
@@ -77,17 +74,30 @@ def test_six_of_eight_steps_on_real_weights():
 def test_no_worse_than_fewer_steps(setting):
     for cell in measure(setting, (2, 3, 4), easycache=False):
         assert not cell.adds_noise
-        assert cell.auto_cache.work_ratio >= min(cell.speedup / 2, setting.steps / 6)
+        assert cell.auto_cache.work_ratio >= min(cell.speedup, max(8 / 6, setting.steps / 8))
         assert cell.margin >= -1
 
 
-@pytest.mark.parametrize("name", [n for n in comfy.samplers.SAMPLER_NAMES if n != "dpm_adaptive"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        Setting("mixture-b-flow", "linear_quadratic", "res_multistep_cfg_pp", 40, 12),
+        *(Setting("mixture-b-eps", "simple", name, 20, SEED) for name in CFG_PP),
+    ],
+    ids=str,
+)
+def test_a_cfg_pp_sampler_at_cfg_3_gets_the_plain_picture_and_the_cause(setting):
+    ours, plain = (sampled(setting, each(setting.subject.model)) for each in (auto_cache, timed))
+    assert ours.pictures.equal(plain.pictures) and "at cfg 3 would magnify" in ours.message
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in comfy.samplers.SAMPLER_NAMES if n not in ("dpm_adaptive", *CFG_PP)]
+)
 def test_every_core_sampler_is_judged_rightly_and_beats_fewer_steps(name):
     setting = Setting("mixture-b-eps", "simple", name, 20, SEED)
     (cell,) = measure(setting, [2], easycache=False)
-    assert cell.adds_noise == (
-        name not in DETERMINISTIC and name.removesuffix("_cfg_pp") not in DETERMINISTIC
-    )
+    assert cell.adds_noise == (name not in DETERMINISTIC)
     assert cell.auto_cache.work_ratio >= 1.5
     assert cell.margin >= -1
 
@@ -99,6 +109,7 @@ def test_the_benchmark_reports_rivals_the_worst_cell_and_noise_apart(capsys):
     cells, _, clean, _, noisy, _ = capsys.readouterr().out.split("\n\n")
     rows = [[field.strip() for field in line.split("|")] for line in cells.splitlines()[2:]]
     assert len(rows) == 4
+    assert [float(row[3].split("(")[1].split("x")[0]) >= 2 for row in rows] == [True] * 4
     assert all(float(row[5].split("(")[1].split("x")[0]) > 1 for row in rows)  # EasyCache
     assert "held out" in clean
     assert min((row[6] for row in rows[:2]), key=float) in clean

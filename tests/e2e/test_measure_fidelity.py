@@ -23,6 +23,18 @@ def with_measuring(prompt):
     return prompt | {"measure": {"class_type": MEASURE, "inputs": inputs}}
 
 
+def assert_true_figures(server, prompt, folder, measured=None):
+    """The node's figures, in the order of the saved pictures, are those of `compare`."""
+    if measured is None:
+        measured = run_prompt(server.client, prompt, folder / "new", every_node=False)["runs"]
+    else:
+        run_prompt(server.client, prompt, folder / "new", every_node=False)
+    run_prompt(server.client, without_lossy(prompt, server.client.object_info), folder / "base")
+    pairs = Comparison(read_result(folder / "base"), read_result(folder / "new")).pairs
+    found = [picture["psnr"] for run in measured for picture in run["fidelity"]["pictures"]]
+    assert found == pytest.approx([pair.psnr for pair in pairs], abs=2e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -79,7 +91,7 @@ def test_only_a_caches_settings_keep_the_baseline(server, example):
     assert is_reused(f"{AUTO}.speedup=1.5")
 
 
-def test_two_samplers_are_each_measured_from_their_own_input(server, example):
+def test_two_samplers_are_each_measured_from_their_own_input(server, example, tmp_path):
     prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=503")
     first = node_id(prompt, "KSampler")
     prompt["second"] = copy.deepcopy(prompt[first])
@@ -89,10 +101,13 @@ def test_two_samplers_are_each_measured_from_their_own_input(server, example):
         prompt[node_id(prompt, AUTO)]["inputs"]["speedup"] = speedup
         runs = report_of(server.client.execute(prompt, 120))["runs"]
         assert [run["fidelity"]["baseline_reused"] for run in runs] == reused
-        assert all(20 < run["fidelity"]["psnr"] < 80 for run in runs)
+    # With the cache on the second alone, its figure is that of the final pictures.
+    prompt[first]["inputs"]["model"] = [node_id(prompt, "UNETLoader"), 0]
+    prompt[node_id(prompt, "VAEDecode")]["inputs"]["samples"] = ["second", 0]
+    assert_true_figures(server, prompt, tmp_path)
 
 
-def test_each_prompt_of_a_list_has_its_own_baseline(server, example):
+def test_each_prompt_of_a_list_has_its_own_baseline(server, example, tmp_path):
     prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=504")
     texts = {"red": "red ball grass", "blue": "blue box sand"}
     prompt |= {
@@ -105,10 +120,8 @@ def test_each_prompt_of_a_list_has_its_own_baseline(server, example):
         prompt[node_id(prompt, AUTO)]["inputs"]["speedup"] = speedup
         outputs = server.client.execute(prompt, 120).outputs
         report = outputs[node_id(prompt, "SlipstreamTimingReport")]["slipstream_report"][-1]
-        found = [run["fidelity"] for run in report["runs"]]
-        assert [(each["baseline_reused"], each["psnr"] > 25) for each in found] == [
-            (reused, True)
-        ] * 2
+        assert [run["fidelity"]["baseline_reused"] for run in report["runs"]] == [reused] * 2
+    assert_true_figures(server, prompt, tmp_path, report["runs"])
 
 
 def fidelities(server, prompt):
@@ -160,16 +173,20 @@ def test_an_overwritten_lora_that_was_loaded_again_gets_a_new_plain_run(
     assert [picture["psnr"] for picture in found["pictures"]] == pytest.approx(true, abs=2e-3)
 
 
-def test_a_prompt_that_comes_out_of_a_loop_has_its_own_plain_run(server, example):
+def test_a_prompt_that_comes_out_of_a_loop_has_its_own_plain_run(server, example, tmp_path):
     prompt = example("flux_measure_fidelity", *SMALL, "KSampler.seed=506")
     prompt = in_a_loop(prompt, 2, "FluxGuidance", "conditioning")
     prompt[node_id(prompt, "KSampler")]["inputs"]["negative"] = ["91", 0]
     for text in ("red ball grass", "blue box sand"):
         prompt[node_id(prompt, "CLIPTextEncode")]["inputs"]["text"] = text
-        (found,) = fidelities(server, prompt)
-        assert not found["baseline_reused"] and found["psnr"] > 25
+        (run,) = report_of(server.client.execute(prompt, 120))["runs"]
+        assert not run["fidelity"]["baseline_reused"]
+    assert_true_figures(server, prompt, tmp_path, [run])
 
 
 def test_a_report_after_a_loop_has_every_pass(server, example):
     prompt = in_a_loop(example("flux_measure_fidelity", *SMALL, "KSampler.seed=507"), 2)
-    assert [each["psnr"] > 25 for each in fidelities(server, prompt)] == [True, True]
+    first, second = fidelities(server, prompt)
+    server.client.execute(example("flux_teacache", "KSampler.steps=1"), 120)  # It ends the reuse.
+    (once,) = fidelities(server, example("flux_measure_fidelity", *SMALL, "KSampler.seed=507"))
+    assert first["psnr"] == once["psnr"] < 99 and second["psnr"] != first["psnr"]

@@ -78,22 +78,16 @@ def test_the_targets(model, sampler, steps, targets):
             assert score.psnr >= least
 
 
-@pytest.fixture(scope="module")
-def wan_at_4():
-    return measure(Setting("demo-wan", "simple", "euler", 30, SEED), [4], False, learn=True)[0]
-
-
-def test_wan_under_cfg_is_no_worse_than_the_default_policy(wan_at_4):
-    assert wan_at_4.profile.work_ratio >= 4
-    assert wan_at_4.profile_margin >= -1
-
-
-@pytest.mark.xfail(strict=True, reason="it gains 1.4 dB on this seed's 4 videos")
-def test_wan_under_cfg_gains_3_db_over_the_default_policy(wan_at_4):
-    assert wan_at_4.profile_margin >= 3
-
-
-@pytest.mark.xfail(strict=True, reason="-3.3 dB, at 50 dB, on a held-out mixture; cause not found")
-def test_no_cell_is_a_db_under_the_default_policy():
-    (cell,) = measure(Setting("mixture-b-eps", "simple", "heun", 24, 12), [4], False, learn=True)
-    assert cell.profile_margin >= -1
+@pytest.mark.parametrize(
+    ("setting", "least"),
+    [
+        (Setting("demo-wan", "simple", "euler", 30, SEED), 3),
+        (Setting("mixture-b-eps", "simple", "heun", 24, 12), -1),
+    ],
+    ids=str,
+)
+def test_its_margin_over_the_default_policy(setting, least):
+    (cell,) = measure(setting, [4], False, learn=True)
+    assert cell.profile.work_ratio >= 4
+    assert cell.profile_margin >= least
+    assert cell.profile_margin != 0  # That would be the default policy again.

@@ -9,13 +9,16 @@ def models():
     return models
 
 
-@pytest.fixture(params=["teacache", "cache_dit"])
+@pytest.fixture(params=["teacache", pytest.param("cache_dit", marks=pytest.mark.same_hooks)])
 def cached(request, models):
     """Each cache node, set so that it skips whenever its limits allow."""
     return getattr(models, request.param)
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.fixture(
+    params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.same_hooks)],
+    ids=["fp32", "bf16"],
+)
 def dtype(request):
     return request.param
 

@@ -26,6 +26,7 @@ from slipstream.nodes.timing_report import build_report
 from slipstream.runtime.reporting import journal
 from support.patches import seeded
 
+pytestmark = pytest.mark.older_comfyui
 A, B, C, D = (seeded(1, 32, 32, 3, seed=seed).sigmoid() for seed in range(4))
 small_vae = partial(image_vae, 32, 1)
 

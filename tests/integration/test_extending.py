@@ -20,6 +20,8 @@ from support.models import auto_cache, cache_dit, learning, sample, shared_model
 from support.repeat_pack import Repeat
 from support.zoo import job_for, specimen_model
 
+pytestmark = pytest.mark.older_comfyui
+
 
 class Cosmos(Family):
     name = "Toy Cosmos"
@@ -54,6 +56,7 @@ def test_a_new_speed_up_is_timed_measured_and_turned_off_for_learning():
 
 
 @pytest.mark.devices("cpu")
+@pytest.mark.slow
 def test_slipstream_check_bypasses_a_new_speed_up(pytestconfig, tmp_path, capsys):
     workflow = json.loads((WORKFLOWS / "flux_teacache.json").read_bytes())
     (tmp_path / "flux.json").write_text(json.dumps(with_old_node(workflow, "Repeat", [2])))

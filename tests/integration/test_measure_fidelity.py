@@ -36,6 +36,7 @@ from support.models import (
 )
 from support.zoo import job_for, specimen_model
 
+pytestmark = pytest.mark.older_comfyui
 CACHES = {
     "auto": auto_cache,
     "teacache": teacache,
@@ -69,6 +70,13 @@ def sampled_twice(model):
     return measured(with_method(model, LossyInName()))
 
 
+def assert_sampled_twice_alike(result, model):
+    report = result.run["fidelity"]
+    assert result.blocks == 2 * sample(model).blocks
+    assert (report["psnr"], report["ssim"]) == (None, 1.0)
+    assert "the pictures are equal" in report["message"]
+
+
 def psnr(plain, fast):
     sides = ((FLUX_VAE.decode(r.latent) * 255).clamp(0, 255).byte().numpy() for r in (plain, fast))
     return peak_signal_noise_ratio(*sides)
@@ -93,7 +101,7 @@ def test_any_sampler(sampler):
     model, job = shared_model("flux"), {"sampler": sampler, "cfg": 2.0}
     plain, fast = sample(model, 10, **job), sample(cache_dit(model), 10, **job)
     both = sample(measured(cache_dit(model)), 10, **job)
-    assert both.equals(fast)
+    assert both.equals(fast) and not fast.equals(plain)
     assert both.run["fidelity"]["psnr"] == pytest.approx(psnr(plain, fast), abs=1e-3)
 
 
@@ -103,9 +111,7 @@ def test_the_baseline_has_other_nodes_wrappers_and_the_same_unseeded_noise():
 
     model = sampled_twice(shared_model("flux"))
     model = patches.wrapped(model, noisy, WrappersMP.SAMPLER_SAMPLE)
-    report = sample(model).run["fidelity"]
-    assert (report["psnr"], report["ssim"]) == (None, 1.0)
-    assert "the pictures are equal" in report["message"]
+    assert_sampled_twice_alike(sample(model), shared_model("flux"))
 
 
 def test_without_a_vae_it_uses_the_preview_and_says_so(temp):
@@ -118,8 +124,8 @@ def test_without_a_vae_it_uses_the_preview_and_says_so(temp):
 def test_packed_sound_is_left_out_and_named():
     model = measured(auto_cache(specimen_model("LTX-2")), None)
     report = sample(model, 14, **job_for("LTX-2")).run["fidelity"]
-    assert report["psnr"] > 10
-    assert "sound is not measured" in report["message"] or report["measured_on"] == "latent"
+    assert report["measured_on"] == "preview" and 10 < report["psnr"] < 99
+    assert "sound is not measured" in report["message"]
 
 
 def test_a_vae_that_fails_costs_no_picture():
@@ -156,7 +162,7 @@ def test_the_plain_run_starts_at_a_hook_loras_first_keyframe():
     model = fresh_model("flux")
     result = sample(sampled_twice(model), positive=random_text(1, hooks=hooks))
     assert not result.equals(sample(model))
-    assert "the pictures are equal" in result.run["fidelity"]["message"]
+    assert_sampled_twice_alike(result, model)
 
 
 def test_a_temp_folder_that_cannot_be_written_costs_no_picture(temp, monkeypatch):
@@ -215,6 +221,7 @@ def test_a_run_that_skipped_nothing_is_its_own_plain_run(off):
     assert (result.run["fidelity"]["psnr"], result.run["fidelity"]["speedup"]) == (None, 1)
 
 
+@pytest.mark.slow
 def test_a_speed_up_that_skipping_cannot_explain_is_flagged():
     calls = []
 
@@ -241,7 +248,7 @@ def with_state_until_cleanup(model):
 
 def test_the_plain_run_inherits_no_state_that_other_nodes_drop_at_cleanup():
     model = sampled_twice(with_state_until_cleanup(shared_model("flux")))
-    assert "the pictures are equal" in sample(model).run["fidelity"]["message"]
+    assert_sampled_twice_alike(sample(model), shared_model("flux"))
 
 
 def test_learning_s_trials_inherit_none_either(profiles):

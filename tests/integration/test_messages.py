@@ -14,6 +14,8 @@ from slipstream.nodes.cache_dit import ApplyCacheDiT
 from support import patches
 from support.models import DEPTH, auto_cache, cache_dit, sample, shared_model, teacache, timed
 
+pytestmark = pytest.mark.older_comfyui
+
 
 def explanation(caplog, model, steps=6, **job):
     with caplog.at_level(logging.INFO, "slipstream"):

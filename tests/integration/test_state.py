@@ -19,7 +19,8 @@ from slipstream.harness.library import import_comfyui
 import_comfyui(pathlib.Path(sys.argv[1]), cpu=True)
 sys.path.append(sys.argv[2])
 from support.models import *
-results = {}
+
+pytestmark = pytest.mark.older_comfyuiresults = {}
 for node in (teacache, cache_dit):
     for dtype in (torch.float32, torch.bfloat16):
         job = sample(node(fresh_model("wan", dtype)), seed=2, positive=sampling.random_text(9))
@@ -35,6 +36,7 @@ def second_job_in_a_fresh_process(pytestconfig):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_second_job_equals_a_fresh_process(cached, wan, dtype, second_job_in_a_fresh_process):
     patched = cached(wan)
     sample(patched, seed=1)

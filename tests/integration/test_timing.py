@@ -15,6 +15,8 @@ from slipstream.runtime.sampling.schedule import OFF_SCHEDULE, Schedule
 from support import patches
 from support.models import DEPTH, sample, shared_model, timed
 
+pytestmark = pytest.mark.older_comfyui
+
 
 @pytest.mark.parametrize("sampler", ["heun", "dpm_2", "uni_pc", "dpm_adaptive"])
 def test_counts_match_the_blocks_that_ran(cached, wan, sampler):
@@ -61,6 +63,7 @@ def test_counts_include_vaces_own_blocks(cached):
     )
 
 
+@pytest.mark.second_device
 def test_timing_changes_nothing_and_needs_no_cache(model):
     result = sample(timed(model), cfg=3, seed=4)
     assert result.equals(sample(model, cfg=3, seed=4))

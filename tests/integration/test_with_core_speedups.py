@@ -16,6 +16,8 @@ from support.models import DEPTH, cache_dit, sample, teacache
 from support.workers.loading import alone, model_file
 from support.zoo import job_for, specimen_model
 
+pytestmark = pytest.mark.older_comfyui
+
 
 def assert_composes(cached, model):
     plain = sample(model)

@@ -18,7 +18,7 @@ VARIANTS = {  # what to add, and the fewest steps in which it skips one
     "plain": (lambda model: model, 2),
     "TeaCache": (teacache, 4),
     "Cache-DiT": (partial(cache_dit, threshold=1.0, warmup=1), 3),
-    "Auto Cache": (auto_cache, 7),
+    "Auto Cache": (auto_cache, 8),
 }
 
 

@@ -76,6 +76,7 @@ def test_sound_is_measured_alone_and_in_a_video(tmp_path, capsys, name, frames):
     assert "sound has" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_a_videos_length(tmp_path):
     def peak(frames):
         folder = stored_run(tmp_path / str(frames), "video.mkv")

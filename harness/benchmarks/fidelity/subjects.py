@@ -57,7 +57,7 @@ class Setting:
 
     @property
     def sampling(self) -> str:
-        rough = "" if self.roughness == "0" else f", roughness {self.roughness}"
+        rough = "" if self.roughness == "0" else f", noise {self.roughness}"
         return f"{self.sampler}, {self.scheduler}, {self.steps} steps{rough}"
 
     def __str__(self) -> str:

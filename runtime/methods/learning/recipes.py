@@ -14,7 +14,7 @@ from ....cache_backends.auto.policy import EvaluationSchedule, StepPolicy
 from ....cache_backends.decision import Decision, Reason
 from ....cache_backends.learning.records import Recipe
 from ....cache_backends.profiles.planning import EvaluationPlan, Planner
-from ....cache_backends.profiles.policy import ProfilePolicy, Reserve
+from ....cache_backends.profiles.policy import HardPlan, ProfilePolicy
 from ....cache_backends.profiles.profile import Conditions, DoesNotFit
 from ....cache_backends.profiles.recording import Recorder
 from ....cache_backends.profiles.stored import StoredEntry
@@ -83,8 +83,8 @@ def policy_for(job: SamplingJob, recipe: Recipe, entry: StoredEntry | None) -> S
     if entry is None or response is None:
         return default_policy(schedule, response, budget, job.mask, recipe.kind == "shorter")
     plan, more = _plans(_Planning.of(job, entry), budget)
-    reserve = Reserve(more, recipe.more_above) if more and recipe.more_above is not None else None
-    return ProfilePolicy(plan, schedule, response, bands_of(job), job.mask, entry.changes, reserve)
+    hard = HardPlan(more, recipe.more_above) if more and recipe.more_above is not None else None
+    return ProfilePolicy(plan, schedule, response, bands_of(job), job.mask, entry.changes, hard)
 
 
 class RecipeRun(PolicyRun):

@@ -5,10 +5,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, cast
 
-from ...reporting.formats import FORMS, Header, StoredLessons, StoredProfile, read_typed
+from ...reporting.formats import FORMS, Header, StoredLearning, StoredProfile, read_typed
 from ..folder import locked, replace_file
 
-Stored = TypeVar("Stored", StoredProfile, StoredLessons)
+Stored = TypeVar("Stored", StoredProfile, StoredLearning)
 
 # What could not be written stays here, so that it is not learned and paid for again and again.
 unwritten: dict[Path, bytes] = {}

@@ -16,7 +16,7 @@ from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting import journal
 from ...reporting.events import show_activity
-from ...reporting.formats import StoredLessons
+from ...reporting.formats import StoredLearning
 from ...reporting.graph import Graph
 from ...sampling.job import JobOutline, SamplingJob
 from ...sampling.method import Evaluation, MethodRun, Nesting, SampleAgain, Sampled
@@ -116,7 +116,7 @@ class SpeedUpRun(MethodRun):
         self.samples_again, job.shared.asked_db = not method.is_pinned, outcome.fidelity
         self.evaluations_ahead = sum(each.evaluations - 1 for each in self._advice.trials)
 
-    def _known(self, stored: StoredLessons) -> StoredLessons:
+    def _known(self, stored: StoredLearning) -> StoredLearning:
         return stored.after(plans.knowledge_in(self._part))
 
     def _adviser_on(self, known: Learned) -> Adviser:
@@ -191,7 +191,7 @@ class SpeedUpRun(MethodRun):
             }
         )
 
-        def change(stored: StoredLessons) -> StoredLessons:
+        def change(stored: StoredLearning) -> StoredLearning:
             stored = self._known(stored).with_picture(picture, audit.best.entry, self._conditions)
             stored = stored.with_entry(audit.learned) if audit.learned else stored
             return stored.with_scores(picture.job, scores)

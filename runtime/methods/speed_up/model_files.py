@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from ....cache_backends.learning.learned import Weights
-from ...reporting.formats import LESSONS, NEWEST, FromNewerVersion, StoredLessons
+from ...reporting.formats import NEWEST, SPEED_UP, FromNewerVersion, StoredLearning
 from ..folder import FOLDER, folders
 from ..learning import store
 from .identity import are_alike
@@ -22,8 +22,8 @@ def _folder() -> Path:
     return folders()[0] / "speed_up"
 
 
-def _empty(weights: Weights) -> StoredLessons:
-    return StoredLessons(format=LESSONS, version=NEWEST[LESSONS], weights=weights)
+def _empty(weights: Weights) -> StoredLearning:
+    return StoredLearning(format=SPEED_UP, version=NEWEST[SPEED_UP], weights=weights)
 
 
 def _paths() -> list[Path]:
@@ -36,7 +36,7 @@ def _names_for(weights: Weights) -> Iterator[Path]:
     return (_folder() / f"{stem}{f'-{number}' * (number > 1)}.json" for number in count(1))
 
 
-def _files_of(weights: Weights, faults: list[str]) -> Iterator[tuple[Path, StoredLessons]]:
+def _files_of(weights: Weights, faults: list[str]) -> Iterator[tuple[Path, StoredLearning]]:
     """Yields ours before the user's copies, and adds a sentence for each that cannot be read."""
     likeliest = next(_names_for(weights))
     for path in sorted(_paths(), key=lambda p: (p != likeliest, not OWN_NAME.fullmatch(p.name))):
@@ -74,7 +74,7 @@ class ModelFile:
         self.update(lambda stored: _empty(stored.weights))
         return fault
 
-    def update(self, change: Callable[[StoredLessons], StoredLessons]) -> StoredLessons:
+    def update(self, change: Callable[[StoredLearning], StoredLearning]) -> StoredLearning:
         stored, fault = store.update(self._path, self.stored, change)
         self.faults += filter(None, [fault])
         if self._is_new:
@@ -83,7 +83,7 @@ class ModelFile:
         return stored
 
 
-def _drop_least_recently_used(kept: StoredLessons) -> None:
+def _drop_least_recently_used(kept: StoredLearning) -> None:
     understood = []
     for path in filter(lambda path: OWN_NAME.fullmatch(path.name), _folder().glob("*.json")):
         with suppress(ValueError, OSError):

@@ -27,6 +27,7 @@ def test_counts_match_under_any_sampler(wan, sampler):
     assert ("Warning" in result.message) == (sampler == "euler_ancestral")
 
 
+@pytest.mark.second_device
 def test_speedup_1_is_bit_identical(model):
     result = sample(auto_cache(model, 1), 8, cfg=3)
     assert result.equals(sample(model, 8, cfg=3))
@@ -69,6 +70,7 @@ def test_the_debt_is_repaid_through_any_sampler_and_split(sampler, last_step):
     assert result.error(sample(model, 20, **job)) < 1e-3
 
 
+@pytest.mark.second_device
 def test_an_inpainting_mask_keeps_what_it_protects(flux):
     latent, mask = patches.seeded(1, 16, 8, 8), torch.ones(1, 1, 8, 8)
     mask[..., :4] = 0

@@ -14,6 +14,7 @@ from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import auto_cache, empty_latent, sample, shared_model
 
+pytestmark = pytest.mark.older_comfyui
 STEPS, SWITCH = 24, 9  # the first step that starts after 35%
 
 
@@ -62,6 +63,7 @@ def hidden_switch(model):
         (hidden_switch, "Warning: its forecasts missed badly"),
     ],
 )
+@pytest.mark.second_device
 def test_auto_cache_computes_around_a_change(change, said):
     model = shared_model("flux")
     result, plain = (sample(m, STEPS, cfg=4) for m in (auto_cache(change(model), 3), change(model)))

@@ -51,6 +51,7 @@ def switching(model):
         (8, "euler", "profile"),
     ],
 )
+@pytest.mark.older_comfyui
 def test_a_cfg_function_runs_once_an_evaluation_on_good_answers_with_no_hook(steps, sampler, kind):
     def watch(arguments):
         assert POST_CFG not in arguments["model_options"]

@@ -23,6 +23,7 @@ from support.models import (
     teacache,
 )
 
+pytestmark = pytest.mark.older_comfyui
 CFG_PP = [name for name in comfy.samplers.SAMPLER_NAMES if "cfg_pp" in name]
 
 

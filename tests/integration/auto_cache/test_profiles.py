@@ -69,9 +69,12 @@ def test_trials_take_at_most_one_more_run(steps):
 
 
 def test_learning_gives_the_plain_picture_in_either_precision(model):
-    assert learn(model, 6, queues=1, cfg=3).equals(sample(model, 6, seed=100, cfg=3))
+    learned, plain = learn(model, 6, queues=1, cfg=3), sample(model, 6, seed=100, cfg=3)
+    assert learned.equals(plain) and learned.blocks > plain.blocks
+    assert profile_files.read("p").entries[0].pictures == 1
 
 
+@pytest.mark.older_comfyui
 def test_a_figure_comes_only_from_a_picture_that_was_new(profiles):
     model = shared_model("flux")
     first = learn(model, 12, queues=1).run["learning"]
@@ -113,6 +116,7 @@ def test_applying_changes_nothing_and_repeats(profiles):
     stored = (profiles / "p.json").read_bytes()
     patched = auto_cache(model, 3, "p")
     first = sample(patched, 12)
+    assert uses_the_profile(first) and not first.equals(sample(auto_cache(model, 3), 12))
     assert first.equals(sample(patched, 12))
     assert first.equals(sample(auto_cache(model, 3, " p.json "), 12))
     assert (profiles / "p.json").read_bytes() == stored
@@ -154,6 +158,7 @@ def test_one_profile_serves_both_experts():
 
 
 @pytest.mark.parametrize(("pixels", "steps"), [(256, 20), (1280, 20), (1024, 18), (1024, 24)])
+@pytest.mark.slow
 def test_a_nearby_schedule_is_served(pixels, steps):
     model, job = demo_model("flux"), {"latent": torch.zeros(4, 16, 12, 12)}
     learn(model, 20, **job)
@@ -166,6 +171,7 @@ def test_a_nearby_schedule_is_served(pixels, steps):
 @pytest.mark.parametrize(
     "job", [{"sampler": "dpmpp_2m"}, {"denoise": 0.6}, {"denoise": 0.3}, {"steps": 12}], ids=str
 )
+@pytest.mark.slow
 def test_a_profile_is_carried_to_another_sampler_a_lower_denoise_and_fewer_steps(job):
     model, latent = demo_model("flux"), torch.zeros(4, 16, 12, 12)
     learn(model, 20, latent=latent)
@@ -177,6 +183,7 @@ def test_a_profile_is_carried_to_another_sampler_a_lower_denoise_and_fewer_steps
         sample(each, seed=1, **job)
         for each in (model, *(auto_cache(model, job["steps"] / 6, name) for name in ("p", "")))
     )
+    assert not ours.equals(default)
     assert uses_the_profile(ours) and ours.error(plain) < 1.12 * default.error(plain)  # 1 dB
 
 
@@ -207,6 +214,7 @@ def test_where_it_does_not_fit_the_default_policy_runs_and_says_why(kind, name, 
         sample(auto_cache(shared_model(kind), 2, n), **{"steps": 14} | job) for n in (name, "")
     )
     assert ours.equals(default)
+    assert ours.run["calls_reused"] or job.get("sampler") == "euler_cfg_pp"
     assert cause in ours.message
     assert ours.run["cache"]["warning"]
 
@@ -260,6 +268,7 @@ def test_it_leaves_the_profile_in_mid_run_unless_that_was_learned(patch, cause):
 
 
 @pytest.mark.parametrize("softness", [0, 0.3])
+@pytest.mark.second_device
 def test_inpainting_and_img2img(softness):
     model, image = demo_model("flux"), patches.seeded(2, 16, 12, 12) * 0.3
     mask = torch.zeros(2, 1, 12, 12)

@@ -14,6 +14,7 @@ from support import patches
 from support.models import auto_cache, cache_dit, teacache, timed
 from support.zoo import job_for, specimen_model
 
+pytestmark = pytest.mark.slow
 WAN, FLUX = "Wan 2.1 and 2.2 T2V, I2V, 5B", "FLUX.1 dev, schnell, Fill"
 
 

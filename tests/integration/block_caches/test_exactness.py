@@ -10,6 +10,7 @@ from slipstream.harness.benchmarks.sampling import random_text
 from support import patches
 from support.models import DEPTH, NETWORKS, cache_dit, empty_latent, sample, shared_model
 
+pytestmark = pytest.mark.older_comfyui
 # input + (output - input) rounds twice, and bf16 keeps 8 bits.
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 3e-2}
 VACE = {

@@ -20,6 +20,7 @@ from support.models import cache_dit, counting_blocks, flat, sample, teacache, t
 from support.workers.jobs import JOBS
 from support.zoo import FLUX, ZOO, built, job_for, randomised, specimen_model
 
+pytestmark = pytest.mark.older_comfyui
 every_model = pytest.mark.parametrize("name", ZOO)
 FORCED = {  # to skip steps 3 and 4 of 6
     teacache: {"start_percent": 0.5},

@@ -7,6 +7,8 @@ from support import patches
 from support.models import cache_dit, sample
 from support.zoo import QWEN, TEXT, WAN, built, job_for, randomised, specimen_model
 
+pytestmark = pytest.mark.older_comfyui
+
 
 def as_a_later_release(config, network):
     model = built(config, network)

@@ -57,6 +57,7 @@ def test_computing_a_step_holds_no_more_than_resting(node, expected):
 
 
 @pytest.mark.thorough(dtype=torch.bfloat16)
+@pytest.mark.slow
 def test_memory_is_flat_in_the_steps(cached, wan):
     assert 0 < held_between_steps(cached(wan), 6) == held_between_steps(cached(wan), 60)
 

@@ -11,6 +11,7 @@ from slipstream.runtime.models.family import ModelInputs
 from support import patches
 from support.models import sample, shared_model, teacache
 
+pytestmark = pytest.mark.older_comfyui
 I2V = {"in_dim": 36, "model_type": "i2v"}
 
 

@@ -10,6 +10,7 @@ from slipstream.harness.benchmarks.sampling import random_text
 from support import patches
 from support.models import empty_latent, sample
 
+pytestmark = pytest.mark.older_comfyui
 STEPS = 8
 
 

@@ -29,7 +29,11 @@ from support.models import (
     timed,
 )
 
-pytestmark = [pytest.mark.devices("second", "cuda"), pytest.mark.usefixtures("profiles")]
+pytestmark = [
+    pytest.mark.devices("second", "cuda"),
+    pytest.mark.usefixtures("profiles"),
+    pytest.mark.second_device,
+]
 DEVICE, STEPS = comfy.model_management.get_torch_device(), 12
 
 

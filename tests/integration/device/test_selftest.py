@@ -20,6 +20,7 @@ def rows(path):
 
 @pytest.mark.devices("second", "cuda")
 @pytest.mark.usefixtures("pretrained")
+@pytest.mark.second_device
 def test_the_main_job_runs_on_the_device(tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "STEPS", 18)
     monkeypatch.setattr(speed, "LEARNING_QUEUES", 1)

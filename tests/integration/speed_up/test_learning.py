@@ -27,6 +27,7 @@ from support.speed_up import (
     STEPS,
     VAE,
     cost,
+    decibels,
     demo_job,
     queues,
     report,
@@ -35,6 +36,8 @@ from support.speed_up import (
 )
 
 
+@pytest.mark.older_comfyui
+@pytest.mark.second_device
 def test_the_first_queue_gives_the_half_run_and_every_seed_repeats(flux):
     model, plain = sped_up(flux), sample(flux, STEPS)
     made = [sample(model, STEPS, seed=seed) for seed in range(7)]
@@ -104,6 +107,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.older_comfyui
 def test_a_change_that_may_matter_is_audited_at_once(settled, change):
     model, job = CHANGES[change](settled)
     assert report(sped_up(model), **job)["state"] == "learning"
@@ -196,6 +200,16 @@ def test_above_a_draft_it_refuses_a_plan_that_blurs():
     assert draft["later_evaluations"] < guarded["later_evaluations"]
 
 
+def test_its_estimate_is_near_what_pictures_then_measure(settled):
+    made = {seed: sample(sped_up(settled), STEPS, seed=seed) for seed in range(8)}
+    errors = [
+        decibels(sample(settled, STEPS, seed=seed), each) - each.run["cache"]["estimate"]
+        for seed, each in made.items()
+        if not each.run["cache"]["extra_evaluations"]
+    ]
+    assert len(errors) > 4 and sum(map(abs, errors)) / len(errors) < 2
+
+
 def test_it_learns_from_measure_fidelity_which_names_a_miss(settled):
     def coarse(latent):
         return VAE.decode(latent * 50)
@@ -211,6 +225,7 @@ def test_it_learns_from_measure_fidelity_which_names_a_miss(settled):
             )
 
 
+@pytest.mark.older_comfyui
 def test_one_bar_covers_the_picture_and_its_trials(monkeypatch):
     shown = []
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda *a, **_: shown.append(a[:2]))
@@ -253,6 +268,7 @@ def test_forecasts_that_fail_never_leave_a_ruined_picture(settled):
     assert sample(sped_up(model), STEPS, seed=1).equals(sample(model, STEPS, seed=1))
 
 
+@pytest.mark.slow
 def test_two_samplers_keep_the_promise_on_the_final_video():
     setting = Setting("demo-wan", "simple", "euler", 16, 7)
     result = benchmark.measure(benchmark.Job(setting, 22, switch=8), 5)

@@ -21,6 +21,8 @@ from support.speed_up import (
     unpacked,
 )
 
+pytestmark = pytest.mark.older_comfyui
+
 
 @pytest.mark.parametrize("form", ["plan", "carried_plan"])
 def test_a_plan_gives_its_own_picture_and_then_what_its_message_says(profiles, form):

@@ -18,6 +18,8 @@ from support.models import auto_cache, empty_latent, learning, sample, shared_mo
 from support.speed_up import STEPS, VAE, decibels, queues, report, sped_up, stored
 from support.zoo import job_for, specimen_model
 
+pytestmark = pytest.mark.older_comfyui
+
 
 def measured(model, vae):
     return sample(MeasureFidelity.execute(auto_cache(model, 3), vae)[0], STEPS).run["fidelity"]

@@ -176,6 +176,7 @@ def damaged(content, generator):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("form", ["speed_up", "profile", "plan"])
+@pytest.mark.slow
 def test_any_changed_field_works_or_is_named_before_sampling(profiles, thorough, form, version):
     demo, generator = subject("demo-flux"), random.Random(version)
     job = {"latent": torch.zeros(1, 16, 4, 4), "positive": demo.with_prompt(0).conditioning()}
