@@ -18,9 +18,8 @@ SMALL = ("KSampler.steps=8", "EmptySD3LatentImage.batch_size=1")
 def test_the_two_templates_and_a_file_that_changes(server, example, tmp_path):
     def apply():
         prompt = example("flux_profile_apply", *SMALL, "SlipstreamAutoCache.profile=e2e")
-        return [
-            run["cache"]["message"] for run in report_of(server.client.execute(prompt, 60))["runs"]
-        ]
+        runs = report_of(server.client.execute(prompt, 60))["runs"]
+        return [f"{run['calls_reused']} reused. {run['cache']['message']}" for run in runs]
 
     assert "there is no e2e.json" in apply()[0]
     assert apply() == []
@@ -35,7 +34,8 @@ def test_the_two_templates_and_a_file_that_changes(server, example, tmp_path):
     content = json.loads(on_server.read_bytes())
     content["entries"][0]["pictures"] = 3
     on_server.write_text(json.dumps(content))
-    assert "learned from 3 pictures" in apply()[0]
+    (said,) = apply()  # The default policy would skip 2.
+    assert "learned from 3 pictures" in said and int(said.split()[0]) >= 4
 
 
 def test_the_route_gives_nothing_but_profiles(server):

@@ -117,6 +117,7 @@ def test_the_baseline_has_other_nodes_wrappers_and_the_same_unseeded_noise():
 def test_without_a_vae_it_uses_the_preview_and_says_so(temp):
     report = sample(measured(teacache(shared_model("wan")), None), 8).run["fidelity"]
     assert report["measured_on"] == "preview" and "latent preview" in report["message"]
+    assert 10 < report["psnr"] < 99
     with Image.open(temp / report["file"]["filename"]) as video:
         assert (video.size, video.n_frames) == ((16, 8), 2)
 
@@ -134,7 +135,7 @@ def test_a_vae_that_fails_costs_no_picture():
     assert result.equals(sample(model))
     report = result.run["fidelity"]
     assert (report["warning"], report["measured_on"]) == (True, "preview")
-    assert "the vae failed" in report["message"]
+    assert "the vae failed" in report["message"] and 10 < report["psnr"] < 99
 
 
 def test_an_interrupt_in_the_plain_run_ends_the_queue():
@@ -287,6 +288,7 @@ def test_a_long_video_s_ssim_takes_some_frames_and_shows_progress_and_can_be_can
     )
     part = sample(model, 8).run["fidelity"]
     assert "SSIM is of 2 of the 5 frames" in part["message"] and progress[-1] == (2, 2)
+    assert whole["ssim"] < 1
     assert (part["psnr"], part["ssim"]) == (whole["psnr"], pytest.approx(whole["ssim"], abs=0.01))
     monkeypatch.setattr(method, "show_activity", lambda _, text: interrupt("Comparing" in text))
     with pytest.raises(InterruptProcessingException):

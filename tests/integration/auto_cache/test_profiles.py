@@ -56,7 +56,7 @@ def test_every_sampler_without_noise_is_learned_exactly_and_served(sampler):
     assert learned.blocks == plain.blocks + report["extra_evaluations"] * per_evaluation
     assert plain.blocks < learned.blocks <= 2 * plain.blocks
     plain, fast = sample(model, 10, **job), sample(auto_cache(model, 2, "p"), 10, **job)
-    assert uses_the_profile(fast)
+    assert uses_the_profile(fast) and not fast.equals(sample(auto_cache(model, 2), 10, **job))
     assert real_evaluations(fast) == fast.run["calls"] // 2 == fast.blocks / per_evaluation
     assert fast.error(plain) < sample(model, 5, **job).error(plain)
 
