@@ -92,8 +92,11 @@ class Design:
             "skipped": np.log(1 - budget / count),
             "young profile": (kinds == "profile") / _column(trials, "learned_from").clip(min=1),
         }
+        # Near the half run's own budget, its errors hide those of its own kind and add to others'.
+        near_half = _column(trials, "against_half") * np.minimum(2 * budget / count, 1) ** 4
         for kind in ("profile", "default", "shorter", "holding"):
             terms = {kind: 1.0, f"{kind} budget": x, f"{kind} share": np.log(3 * budget / count)}
+            terms[f"{kind} near half"] = near_half
             self.features |= {name: (kinds == kind) * term for name, term in terms.items()}
         prompts, size = _column(trials, "prompt"), _column(jobs, "size")
         apart = np.linalg.norm(prompts[:, None] - prompts, axis=-1)
