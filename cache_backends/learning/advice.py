@@ -8,7 +8,7 @@ run. docs/speed-up.md gives these rules in a user's words.
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from ..auto.own_sigmas import can_refine
 from ..auto.placement import EVEN_BUDGET, required_evaluations
@@ -25,6 +25,7 @@ UNSEEN_HALF_DB = 30.0  # Up to this fidelity, the half run is delivered before a
 FIRST_QUEUE, DEAREST_QUEUE, MOST_OVER = 0.8, 1.5, 1.0
 HALF_REACH = 0.8  # The half run judges trials of up to this share of its own evaluations.
 LONGEST_GAP = 32  # No more pictures than this pass between two audits.
+FREE_AUDITS = 3  # So many may bring no plan before the gaps between them begin to double.
 UNUSUAL = 3.0  # Forecasts that miss this many scales more or less than expected call for an audit.
 RECENT = 16  # So many pictures remember that forecasts have failed.
 
@@ -168,7 +169,7 @@ class Adviser:
         if set(self._untried()) - {"shorter"} or self._is_prompt_unlike() or not self.scores:
             return True
         if not self.choice:
-            return bool(self._untried()) or self._has_hope()
+            return bool(self._untried()) or (self._has_hope() and self._has_waited())
         level, since, is_known = 0, 0, self.has_audited_a_failure()
         for was_expected in {each.picture: each.was_expected for each in self.scores}.values():
             level = level + 1 if was_expected else max(0, level - 2)
@@ -184,6 +185,12 @@ class Adviser:
         doubt = (self.choice.evaluations - nearly.evaluations) / self.checked_pictures
         cost = reference.evaluations + trial.evaluations - 1 - self.choice.evaluations
         return since + 1 >= min(3 ** (level - 1), LONGEST_GAP) or since * doubt >= cost
+
+    def _has_waited(self) -> bool:
+        """Audits that bring no plan grow rare too, or they would spend all that was saved."""
+        plain = list(takewhile(lambda each: each.recipe.kind == "plain", reversed(self.pictures)))
+        ages = [age for age, each in enumerate(plain, 1) if each.tried]
+        return not ages or ages[0] >= min(2 ** (len(ages) - FREE_AUDITS), LONGEST_GAP)
 
     def _is_prompt_unlike(self) -> bool:
         """Tells whether it is farther from the audited prompts than any two of those are."""

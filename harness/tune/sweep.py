@@ -92,16 +92,19 @@ class Sweep:
         return path
 
     def learn_speed_up(self, fidelity: float) -> list[Variant]:
-        variant = Variant(SPEED_UP, {"fidelity": min(max(fidelity, 10), 100)})
+        """Speed Up aims just at its fidelity, which a few seeds cannot prove. So it tries two."""
+        found, folder = [], self._folder / "trials"
         try:
-            prompt = applied(self.plain, variant, self._servers.object_info)
-            plan = settled(self._servers, prompt, self._timeout, self._folder / "trials").plan
+            for asked in (fidelity, fidelity + USUAL_SPREAD):
+                variant = Variant(SPEED_UP, {"fidelity": min(max(asked, 10), 100)})
+                prompt = applied(self.plain, variant, self._servers.object_info)
+                plan = settled(self._servers, prompt, self._timeout, folder).plan
+                found.append(replace(variant, plan=plan))
         except ServerGone:
             raise
         except HarnessError as error:
             self.left_out[SPEED_UP] = str(error)
-            return []
-        return [replace(variant, plan=plan)]
+        return found
 
     def scores(self, variants: list[Variant]) -> list[Score]:
         scores = []

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from slipstream.harness.cli import run_command
-from support.graphs import SAMPLES, WORKFLOWS, small_batches, ui_node
+from support.graphs import SAMPLES, WORKFLOWS, empty_store, small_batches, ui_node
 
 SMALL = ("--demo-models", "--set", "KSampler.steps=16", "--set", "EmptySD3LatentImage.batch_size=1")
 
@@ -47,7 +47,7 @@ def test_tune_writes_the_fastest_good_workflow_and_resumes(command, run_json, se
     ]
     assert len(rows) == 12
     chosen = printed.split("SSIM 0: ")[1].split(",")[0]
-    good = {row[0].strip(): float(row[1].strip()[:-1]) for row in rows if float(row[3]) >= 38}
+    good = {row[0].strip(): float(row[1].strip()[:-1]) for row in rows if float(row[4]) >= 38}
     assert len(good) < 12
     assert good[chosen] >= 0.89 * max(good.values())  # within the timing noise
     for name in ("plot.png", "contact_sheet.png"):
@@ -162,6 +162,17 @@ def test_stored_and_bad_calibrations(run_with_calibration, tmp_path):
         "newer.json is not a calibration that this"
         in run_with_calibration(tmp_path / "newer.json")[1]["error"]
     )
+
+
+def test_tune_offers_speed_up_with_its_plan(command, run_json, server, tmp_path):
+    flags = ("--set", "KSampler.steps=20", "--seeds", 2, "--method", "Speed Up", "--min-psnr", 25)
+    code, printed = command("tune", "flux_teacache.json", *SMALL, *flags)
+    assert code == 0, printed
+    empty_store(server)
+    assert run_json(tmp_path / "tune" / "fastest.json")[1]["work"]["ratio"] > 2
+    own = json.loads((tmp_path / "tune" / "fastest_workflow.json").read_bytes())
+    fidelity, plan = ui_node(own, "SlipstreamSpeedUp")["widgets_values"]
+    assert fidelity >= 25 and plan
 
 
 def test_tune_scores_a_profile_that_it_learned(command, tmp_path):

@@ -207,7 +207,7 @@ def test_its_estimate_is_near_what_pictures_then_measure(settled):
         for seed, each in made.items()
         if not each.run["cache"]["extra_evaluations"]
     ]
-    assert len(errors) > 4 and sum(map(abs, errors)) / len(errors) < 2
+    assert len(errors) > 4 and max(map(abs, errors)) < 3
 
 
 def test_it_learns_from_measure_fidelity_which_names_a_miss(settled):
