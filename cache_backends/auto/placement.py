@@ -37,7 +37,7 @@ def evaluation_budget(schedule: EvaluationSchedule, speedup: float) -> int:
 
 
 def progress(schedule: EvaluationSchedule) -> np.ndarray:
-    """Returns each evaluation's place, within 0 to 1,.
+    """Returns each evaluation's place, from 0 to 1.
 
     The axis is stretched at the start, where the composition is set; at the end, where the last
     noise goes; and wherever the scheduler puts many steps.

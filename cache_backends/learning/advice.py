@@ -14,7 +14,7 @@ from ..auto.own_sigmas import can_refine
 from ..auto.placement import EVEN_BUDGET, required_evaluations
 from ..auto.policy import EvaluationSchedule
 from ..profiles.stored import StoredEntry
-from .choosing import SHARE_UNDER, Chooser, Estimate, budgets_for, cheapest, predicted
+from .choosing import SHARE_UNDER, Chooser, Estimate, budgets_for, cheapest, predicted, surprise
 from .learned import Learned
 from .records import FastKind, Job, Picture, Recipe, is_same
 from .regression import near
@@ -193,10 +193,15 @@ class Adviser:
         return not ages or ages[0] >= min(2 ** (len(ages) - FREE_AUDITS), LONGEST_GAP)
 
     def _is_prompt_unlike(self) -> bool:
-        """Tells whether it is farther from the audited prompts than any two of those are."""
-        known, own = {each.prompt for each in self._near_scores}, self._picture.prompt
-        if not known or any(is_same(own, each) for each in known):
+        """Tells whether it is far from the audited prompts, or scored low in its only audit."""
+        own = self._picture.prompt
+        same = [each for each in self._near_scores if is_same(own, each.prompt)]
+        others = [each for each in self._near_scores if each not in same]
+        if not others or len({each.picture for each in same}) > 1:
             return False
+        if same:  # Only a second picture tells a hard prompt from an unlucky seed.
+            return surprise("decibels", others, same) < -1
+        known = {each.prompt for each in others}
         widest = max((math.dist(*pair) for pair in combinations(known, 2)), default=0)
         return min(math.dist(own, each) for each in known) > widest
 

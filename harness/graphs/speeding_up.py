@@ -100,7 +100,7 @@ def _in_ui_format(workflow: Json, object_info: Json) -> None:
             _insert(editor, prompt, task, made)
         if task.report:
             source, slot = task.report
-            kind = object_info[prompt[source]["class_type"]]["output"][slot]
+            kind = editor.node(source)["outputs"][slot]["type"]  # A switch's class has no one type.
             editor.wire(source, slot, editor.add(task.id.split(":")[0], REPORT, {}), 0, kind)
 
 

@@ -78,6 +78,20 @@ def test_no_worse_than_fewer_steps(setting):
         assert cell.margin >= -1
 
 
+@pytest.mark.xfail(strict=True, reason="they lose 5.2 and 5.7 dB, on models with noisy answers")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        Setting("mixture-b-eps", "karras", "dpmpp_2m", 12, 14, "0.1"),
+        Setting("mixture-b-flow", "kl_optimal", "res_multistep_ancestral", 24, 14, "0.03"),
+    ],
+    ids=str,
+)
+def test_no_cell_is_5_db_under_fewer_steps(setting):
+    (cell,) = measure(setting, [3], easycache=False)
+    assert cell.margin >= -5
+
+
 @pytest.mark.parametrize(
     "setting",
     [

@@ -91,3 +91,17 @@ def test_audits_that_bring_no_plan_grow_rare_although_savings_are_left():
         tried = ("default",) * bool(advice.trials)
         pictures.append(new.model_copy(update={"tried": tried, "spent": 16 + 7 * len(tried)}))
     assert audits == [0, 1, 2, 3, 5, 9, 17, 33]
+
+
+@pytest.mark.parametrize(("decibels", "is_audited"), [(33.0, True), (42.0, False)])
+def test_a_prompt_that_scored_low_in_its_only_audit_gets_another(decibels, is_audited):
+    job = SCORE.job.model_copy(update={"evaluations": 16, "adds_noise": True})
+    schedule = EvaluationSchedule(np.linspace(1, 0.1, 16), np.ones(16))
+    trial = {"job": job, "kind": "default", "evaluations": 8, "detail": 1.0}
+    scores = [like(42.0, i, i).model_copy(update=trial) for i in range(1, 6)]
+    scores.append(like(decibels, 0).model_copy(update=trial))
+    plain = Recipe(kind="plain", evaluations=16)
+    new = Picture(job=job, key="", prompt=scores[-1].prompt, image=(0.0,) * 12, recipe=plain)
+    audited = new.model_copy(update={"tried": ("default",), "spent": 16})
+    learned = Learned(scores=tuple(scores), pictures=(audited,))
+    assert bool(Adviser(learned, new, None, schedule, 30, 30).advice().trials) == is_audited

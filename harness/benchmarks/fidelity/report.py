@@ -30,11 +30,14 @@ POLICIES: Columns = {
 
 def report(cells: list[Cell]) -> str:
     parts = [_cells_table(cells, RIVALS, _over_fewer_steps)]
+    # Plain pictures would flatter the means.
+    skipping = [cell for cell in cells if cell.auto_cache.work_ratio > 1]
     for adds_noise, title in ((False, "Samplers that add no noise"), (True, "Samplers that do")):
-        if group := [cell for cell in cells if cell.adds_noise == adds_noise]:
+        if group := [cell for cell in skipping if cell.adds_noise == adds_noise]:
             parts += [f"{title}:", _summary_table(group, RIVALS, _over_fewer_steps)]
     rivals = "Fewer steps do Auto Cache's work, and EasyCache has the threshold nearest to it."
-    return "\n\n".join([*parts, f"{LEGEND} {rivals}"])
+    plain = f"The summaries leave out {len(cells) - len(skipping)} cells that it sampled plainly."
+    return "\n\n".join([*parts, f"{LEGEND} {rivals} {plain}"])
 
 
 def profile_report(cells: list[Cell]) -> str:

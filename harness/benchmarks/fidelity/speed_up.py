@@ -141,7 +141,7 @@ def sped_up(job: Job, queues: int = QUEUES) -> list[Queue]:
 def measure(job: Job, queues: int = QUEUES) -> Result:
     fast, model = sped_up(job, queues), job.subject.model
     plain = [queue(job, model, index) for index in range(queues)]
-    fewer = [queue(job, model, index, less_work(fast)) for index in range(queues)]
+    fewer = [queue(job, model, index, max(1, less_work(fast))) for index in range(queues)]
     ours, rivals = (
         [min(similarity.psnr(a.picture, b.picture), 99) for a, b in zip(plain, side, strict=True)]
         for side in (fast, fewer)

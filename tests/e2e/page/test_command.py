@@ -19,6 +19,7 @@ SAMPLE = (
     "sdxl_simple_example",  # It is flat, with two models.
     "flux1_dev_uso_reference_image_gen",  # It has nested subgraphs, and a bypassed EasyCache.
     "audio_stable_audio_3_medium",
+    "utility_seedvr2_3b_int8_upscale_video",  # Its report needs a new output, from a switch.
 )
 pytestmark = pytest.mark.classic_is_enough
 

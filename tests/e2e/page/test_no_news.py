@@ -27,19 +27,24 @@ def test_the_loader_on_one_device_says_that_it_loaded_plainly(comfy, demo):
         expect(comfy.panel(LOADER)).not_to_contain_text(DISPLACED)
 
 
-def test_it_asks_for_a_run_that_it_missed(comfy, demo):
-    """A reload in mid-queue loses the events of that time. So does this, with no race."""
+def test_after_a_reload_in_mid_queue_it_asks_for_the_run_that_it_missed(comfy, demo, server):
     comfy.load(demo("flux_auto_cache"))
     comfy.page.evaluate(
-        """() => { app.api.dispatchEvent = function (event) {
-            return /^slipstream\\.(run|steps)$/.test(event.type)
-                || EventTarget.prototype.dispatchEvent.call(this, event) } }"""
+        """() => { const find = (type) => app.graph.findNodesByType(type)[0];
+            const wait = LiteGraph.createNode("WaitForFile");
+            app.graph.add(wait);
+            find("VAEDecode").connect(0, wait, 0);
+            wait.connect(0, find("SaveImage"), 0) }"""
     )
+    workflow = comfy.saved()
+    comfy.page.evaluate("app.queuePrompt(0)")
     try:
-        (run,) = runs_of(comfy.queue())
+        expect(comfy.panel(AUTO)).to_contain_text("reused")
+        comfy.reload()
+        comfy.load(workflow)
     finally:
-        comfy.page.evaluate("delete app.api.dispatchEvent")
-    expect(comfy.panel(AUTO)).to_contain_text(run["cache"]["message"])
+        (server.folder / "output" / "go on").touch()
+    expect(comfy.panel(AUTO)).to_contain_text("reused")
     expect(comfy.panel(AUTO)).not_to_contain_text(DISPLACED)
 
 
@@ -48,7 +53,8 @@ def test_queueing_another_branch_leaves_this_one_s_result(comfy, demo):
     cached, plain = sorted(runs_of(comfy.queue()), key=lambda run: run["cache"] is None)
     comfy.page.evaluate(
         """(id) => { const sampler = app.graph.getNodeById(id);
-            sampler.widgets.find(({ name }) => name === "steps").value = 3;
+            for (const each of app.graph.findNodesByType("KSampler"))
+                each.widgets.find(({ name }) => name === "steps").value = 3;
             const decoder = sampler.getOutputNodes(0).find(({ type }) => type === "VAEDecode");
             const preview = LiteGraph.createNode("PreviewImage");
             app.graph.add(preview);

@@ -5,7 +5,10 @@ passes, and cuts the links of the end.
 """
 
 import copy
+import time
+from pathlib import Path
 
+import folder_paths
 import torch
 from comfy.model_management import load_models_gpu
 from comfy.model_patcher import ModelPatcher
@@ -102,6 +105,21 @@ class ContrastVae(Node):
         harsh = copy.copy(vae)
         harsh.decode = lambda latent: vae.decode(latent) * 40 % 1
         return (harsh,)
+
+
+class WaitForFile(Node):
+    """Holds the queue until a test lets it go on."""
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"item": ("*",)}}
+
+    def run(self, item):
+        file = Path(folder_paths.get_output_directory(), "go on")
+        while not file.exists():
+            time.sleep(0.05)
+        file.unlink()
+        return (item,)
 
 
 class OddModel(Node):
