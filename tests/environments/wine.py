@@ -48,7 +48,7 @@ def install():
     (PYTHON / "DLLs" / "_wmi.pyd").unlink()  # It aborts under Wine, and Python does without.
     run(sys.executable, "-m", "pip", "install", "-q", "--target", ROOT / "uv", "uv")
     run(
-        *(ROOT / "uv" / "bin" / "uv", "pip", "install", "-q", "--native-tls"),
+        *(ROOT / "uv" / "bin" / "uv", "pip", "install", "-q", "--system-certs"),
         *("--python-platform", "windows", "--python-version", "3.12", "--python", sys.executable),
         *("--target", PYTHON / "Lib" / "site-packages", "pytest", "hypothesis"),
         *("--requirement", PACK_ROOT / "pyproject.toml", "--extra", "host"),
