@@ -125,8 +125,10 @@ def test_without_a_vae_it_uses_the_preview_and_says_so(temp):
 def test_packed_sound_is_left_out_and_named():
     model = measured(auto_cache(specimen_model("LTX-2")), None)
     report = sample(model, 14, **job_for("LTX-2")).run["fidelity"]
-    assert report["measured_on"] == "preview" and 10 < report["psnr"] < 99
-    assert "sound is not measured" in report["message"]
+    has_preview = model.model.latent_format.latent_rgb_factors is not None  # Not in ComfyUI 0.16.
+    assert report["measured_on"] == ("preview" if has_preview else "latent")
+    assert ("sound is not measured" in report["message"]) == has_preview
+    assert 10 < report["psnr"] < 99
 
 
 def test_a_vae_that_fails_costs_no_picture():

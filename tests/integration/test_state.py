@@ -13,14 +13,14 @@ from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from slipstream.harness.benchmarks.sampling import random_text
 from support.models import DEPTH, cache_dit, empty_latent, fresh_model, sample, teacache
 
+pytestmark = pytest.mark.older_comfyui
 FRESH_PROCESS = """
 import json, sys, pathlib, torch
 from slipstream.harness.library import import_comfyui
 import_comfyui(pathlib.Path(sys.argv[1]), cpu=True)
 sys.path.append(sys.argv[2])
 from support.models import *
-
-pytestmark = pytest.mark.older_comfyuiresults = {}
+results = {}
 for node in (teacache, cache_dit):
     for dtype in (torch.float32, torch.bfloat16):
         job = sample(node(fresh_model("wan", dtype)), seed=2, positive=sampling.random_text(9))

@@ -32,10 +32,9 @@ class ComfyPage:
 
     def _note_error(self, message):
         # The headless server's policy stops the front end's look-ups of downloads and packs.
-        # It also asks, at times of its own, for user files that a new ComfyUI does not have.
-        expected = (
-            "Content Security Policy" in message.text or "/userdata" in message.location["url"]
-        )
+        # It also asks, at times of its own, for user and input files that a new ComfyUI lacks.
+        is_a_file = any(part in message.location["url"] for part in ("/userdata", "type=input"))
+        expected = "Content Security Policy" in message.text or is_a_file
         if message.type == "error" and not expected:
             self.errors.append(f"{message.text} at {message.location['url']}")
 

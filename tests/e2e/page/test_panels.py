@@ -19,11 +19,15 @@ WITHOUT_A_DEMO_MODEL = ("h3_sequence_parallel", "ltx2_sequence_parallel")
 def assert_bars_agree(chart, run):
     """Measures the bars as drawn."""
     expect(chart.locator("[data-state]")).to_have_count(len(run["steps"]))
-    bars = chart.locator("[data-state]").evaluate_all(
-        """(steps) => steps.map((step) => [step.dataset.state,
-            step.querySelector(".slipstream-bar").getBoundingClientRect().height,
-            Math.round(step.querySelector(".slipstream-mark").getBoundingClientRect().top)])"""
-    )
+    expect(chart).to_be_visible()
+    bars = None
+    while not bars:  # The end of a queue draws the chart anew, perhaps after it was found here.
+        bars = chart.evaluate(
+            """(chart) => chart.isConnected && [...chart.querySelectorAll("[data-state]")].map(
+                (step) => [step.dataset.state,
+                step.querySelector(".slipstream-bar").getBoundingClientRect().height,
+                Math.round(step.querySelector(".slipstream-mark").getBoundingClientRect().top)])"""
+        )
     states, heights, lanes = zip(*bars, strict=True)
     assert list(states) == [step["state"] for step in run["steps"]]
     times = run["denoise_step_ms"][1:]  # the first bar may be cut off
@@ -103,13 +107,11 @@ def test_every_template_opens_from_the_browser(comfy, server, thorough):
             is_lossy = any("Cache" in node["class_type"] for node in found.values())
             assert ("Nothing here is lossy" in text) != is_lossy == ("bypass it" in text)
         comfy.screenshot(f"template-{path.stem}")
-    # The example image of a plain ComfyUI is not in this server's empty input folder.
-    comfy.errors[:] = [error for error in comfy.errors if "example.png" not in error]
 
 
 def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
     workflow = demo("flux_cache_dit", 28)
-    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 16  # so that it lasts
+    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 48  # so that it lasts
     comfy.load(workflow)
     comfy.look_at(REPORT)
     comfy.panel(REPORT).evaluate(
