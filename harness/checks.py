@@ -83,7 +83,9 @@ def _groups(thorough: bool, quick: bool) -> list[Callable[[], Outcome]]:
     def pytest(title: str, *arguments: str) -> Callable[[], Outcome]:
         return partial(_module, title, "pytest", *flags, *arguments)
 
-    ruff = [
+    linters: list[Callable[[], Outcome]] = [
+        _mypy,
+        _import_layers,
         partial(_module, "ruff check", "ruff", "check"),
         partial(_module, "ruff format", "ruff", "format", "--check"),
     ]
@@ -93,7 +95,7 @@ def _groups(thorough: bool, quick: bool) -> list[Callable[[], Outcome]]:
         return [
             pytest("Speed Up and Auto Cache", "-m", "not slow", *learners),
             pytest("the other nodes", "-m", "not slow", *others),
-            *(_mypy, _import_layers, *ruff),
+            *linters,
         ]
     fidelity = ("tests/e2e/test_fidelity.py", "tests/e2e/test_profiles.py")
     page, install = "tests/e2e/page", "tests/e2e/test_install.py"
@@ -116,7 +118,7 @@ def _groups(thorough: bool, quick: bool) -> list[Callable[[], Outcome]]:
             if version != DEFAULT_VERSION
         ),
         pytest("second device", "--device=second", "tests/integration", *on_second),
-        *(_mypy, _import_layers, *ruff),
+        *linters,
     ]
 
 

@@ -83,11 +83,11 @@ class NodeChecks:
         folder_paths.add_model_folder_path(kind, str(self._scratch / kind), is_default=True)
         return self._scratch / kind / FILE
 
-    def _skipping(self, model: ModelPatcher) -> str:
-        result, run = _sample(model), _last_run()
+    def _skipping(self, model: ModelPatcher, seed: int = 0) -> str:
+        result, run = _sample(model, seed), _last_run()
         message = run["cache"]["message"] if run["cache"] else "no cache ran"
         require(run["calls_reused"] > 0 and "Warning" not in message, message)
-        error = _error(result, _sample(self._model()), LARGEST_CACHE_ERROR)
+        error = _error(result, _sample(self._model(), seed), LARGEST_CACHE_ERROR)
         return f"{run['calls_reused']} of {run['calls']} calls reused, {error}"
 
     def _cache(self, name: str) -> str:
@@ -99,10 +99,13 @@ class NodeChecks:
         model = self._model()
         fast = SpeedUp.execute(model, encoders.image_vae(32, 1), 25)[0]
         require(_sample(fast, 1).equal(_sample(model, 1)), "its first picture is not the plain one")
-        _sample(fast, 2)
-        first = self._skipping(fast)
-        require(_sample(fast).equal(_sample(fast)), "a seed does not repeat its picture")
-        return f"Exact while it checks, and a seed repeats. On its third queue, {first}."
+        for queue in range(2, 9):  # It decides by itself how many checks come first.
+            result = _sample(fast, queue)
+            if _last_run()["calls_reused"]:
+                break
+        require(_sample(fast, queue).equal(result), "a seed does not repeat its picture")
+        skipping = self._skipping(fast, queue)
+        return f"Exact while it checks, and a seed repeats. On queue {queue}, {skipping}."
 
     def _learning(self) -> str:
         model = self._model()
