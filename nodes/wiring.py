@@ -23,6 +23,18 @@ def is_link(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
+def feeding(prompt: Mapping[str, Json], nodes: Iterable[str]) -> set[str]:
+    """Returns these nodes, and all that they depend on."""
+    pending, found = list(nodes), set()
+    while pending:
+        if (key := pending.pop()) in prompt and key not in found:
+            found.add(key)
+            pending += [
+                value[0] for value in prompt[key].get("inputs", {}).values() if is_link(value)
+            ]
+    return found
+
+
 @dataclass
 class Task:
     """What to do for one sampler or guider, or in `why` the reason to leave it."""
@@ -43,7 +55,7 @@ class Wiring:
     def __init__(self, prompt: Mapping[str, Json], schemas: Mapping[str, Json]) -> None:
         """`schemas` are as in /object_info."""
         self._prompt, self._schemas = prompt, schemas
-        self.running = self._upstream(key for key in prompt if self._schema(key).get("output_node"))
+        self.running = feeding(prompt, (k for k in prompt if self._schema(k).get("output_node")))
 
     def tasks(
         self,
@@ -115,7 +127,7 @@ class Wiring:
         # Some packs' samplers hand the VAE on, and taking it from behind one would make a circle.
         while name := self._input_of(user, "VAE"):
             source = self._prompt[user]["inputs"][name][0]
-            if task.id not in self._upstream([source]):
+            if task.id not in feeding(self._prompt, [source]):
                 task.decoder, task.vae_input = user, name
                 return
             user = source
@@ -123,7 +135,7 @@ class Wiring:
     def _place_reports(self, tasks: list[Task]) -> None:
         reported = [key for key, node in self._prompt.items() if node["class_type"] == REPORT]
         reported = [key for key in reported if ":" not in key]
-        for task in sorted(tasks, key=lambda task: -len(self._upstream([task.id]))):
+        for task in sorted(tasks, key=lambda task: -len(feeding(self._prompt, [task.id]))):
             after, holder = self._downstream(task.id), f"{task.id.split(':')[0]}:"
             if set(after) & set(reported):
                 continue
@@ -151,14 +163,6 @@ class Wiring:
             sources = (v[0] for _, v in self._links(each) if self._type(v) in ("MODEL", *ANY))
             found += [source for source in dict.fromkeys(sources) if source not in found]
         return [each for each in found if each in self._prompt]
-
-    def _upstream(self, keys: Iterable[str]) -> set[str]:
-        pending, found = list(keys), set[str]()
-        while pending:
-            if (key := pending.pop()) not in found:
-                found.add(key)
-                pending += (link[0] for _, link in self._links(key))
-        return found
 
     def _downstream(self, key: str, follows: Callable[[str], bool] = bool) -> list[str]:
         """Lists this node and those that take what it gives, the nearest first."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...nodes.wiring import SPEED_UP
 from ..api.client import Prompt
 from ..console import say
 from ..errors import HarnessError
@@ -16,7 +17,7 @@ from ..graphs.values import reseeded
 from ..runner import RESULT_FILE
 from .servers import Servers, Task, hash_of
 
-NODE, LEARNING, PINNED, CARRIED = "SlipstreamSpeedUp", "learning", "pinned:", "carried:"
+LEARNING, PINNED, CARRIED = "learning", "pinned:", "carried:"
 FIRST_SEED_OFFSET = 1000
 ENOUGH_CHECKS, MOST_QUEUES = 3, 8
 
@@ -35,7 +36,7 @@ def speed_up_reports(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 def unpinned(prompt: Prompt) -> dict[str, str]:
     """Returns the plan of each Speed Up that may be given another."""
-    own = ((key, node["inputs"]) for key, node in prompt.items() if node["class_type"] == NODE)
+    own = ((key, node["inputs"]) for key, node in prompt.items() if node["class_type"] == SPEED_UP)
     plans = {key: inputs.get("plan", "") for key, inputs in own}
     return {k: v.strip() for k, v in plans.items() if isinstance(v, str) and PINNED not in v}
 

@@ -6,10 +6,11 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from ...nodes.wiring import SPEED_UP
 from ..api.client import Client, Prompt
 from ..api.progress import show_progress
 from ..batch.servers import OneServer
-from ..batch.settling import LEARNING, NODE, settled
+from ..batch.settling import LEARNING, settled
 from ..compare.comparison import Comparison, Gates
 from ..compare.results import Result, joined, read_result
 from ..console import say
@@ -58,7 +59,7 @@ def _plain(prompt: Prompt, client: Client) -> Prompt:
 
 def _promise(prompt: Prompt) -> float | None:
     asked = (
-        node["inputs"].get("fidelity") for node in prompt.values() if node["class_type"] == NODE
+        node["inputs"].get("fidelity") for node in prompt.values() if node["class_type"] == SPEED_UP
     )
     return min((each for each in asked if isinstance(each, int | float)), default=None)
 

@@ -6,23 +6,12 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...nodes.other_packs.old_nodes import OLD_NODES
+from ...nodes.wiring import feeding as feeding
 from ...nodes.wiring import is_link
 from ...runtime.options import ROLE
 from ..api.client import Prompt
 from ..api.messages import node_label
 from ..errors import HarnessError
-
-
-def feeding(prompt: Prompt, nodes: Iterable[str]) -> set[str]:
-    """Returns these nodes, and all that they depend on."""
-    pending, found = list(nodes), set()
-    while pending:
-        if (key := pending.pop()) in prompt and key not in found:
-            found.add(key)
-            pending += [
-                value[0] for value in prompt[key].get("inputs", {}).values() if is_link(value)
-            ]
-    return found
 
 
 def overridden(prompt: Prompt, overrides: Iterable[str], object_info: dict[str, Any]) -> Prompt:

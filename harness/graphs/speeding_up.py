@@ -9,7 +9,7 @@ from ..console import say
 from ..errors import HarnessError
 from .conversion import BYPASS, Json, converted
 from .edits import bypassed
-from .ui_edits import Editor, nodes_of, set_values
+from .ui_edits import Editor, nodes_of, scope_of, set_values
 
 
 def sped_up(workflow: Json, object_info: Json, fidelity: float | None = None) -> Json:
@@ -105,7 +105,7 @@ def _in_ui_format(workflow: Json, object_info: Json) -> None:
 
 
 def _insert(editor: Editor, prompt: Prompt, task: Task, made: dict[object, str]) -> None:
-    scope = "".join(task.id.rpartition(":")[:2])
+    scope = scope_of(task.id)
     vae = prompt[task.decoder]["inputs"][task.vae_input]
     origin = editor.origin(task.id, task.input) or (None, 0)
     ours = (n for n in editor.graph_of(task.id)["nodes"] if n["type"] == SPEED_UP)
@@ -116,7 +116,7 @@ def _insert(editor: Editor, prompt: Prompt, task: Task, made: dict[object, str])
         if (shared := (scope, origin, *vae)) not in made:
             made[shared] = editor.add(task.id, SPEED_UP, {})
         editor.put_before(task.id, task.input, new := made[shared])
-    if "".join(task.decoder.rpartition(":")[:2]) != scope:
+    if scope_of(task.decoder) != scope:
         editor.wire(vae[0], vae[1], new, 1, "VAE")
     elif (source := editor.origin(task.decoder, task.vae_input)) and not editor.origin(new, "vae"):
         editor.feed(source, new, 1, "VAE")

@@ -92,7 +92,7 @@ class Editor:
             "widgets_values": [values.get(name, default) for name, default in widgets.items()],
         }
         self.graph_of(beside)["nodes"].append(node)
-        return _sibling(beside, node["id"])
+        return f"{scope_of(beside)}{node['id']}"
 
     def put_before(self, key: str, name: str, new: str) -> None:
         """Leads the MODEL of this input through the `new` node."""
@@ -167,8 +167,9 @@ class Editor:
         return int(new)
 
 
-def _sibling(key: str, node_id: object) -> str:
-    return "".join([*key.rpartition(":")[:2], str(node_id)])
+def scope_of(key: str) -> str:
+    """Returns what the ids in this node's graph begin with, such as "12:" for "12:3"."""
+    return "".join(key.rpartition(":")[:2])
 
 
 def _with_id(graph: Json, node_id: object) -> Json:

@@ -25,10 +25,8 @@ def with_measuring(prompt):
 
 def assert_true_figures(server, prompt, folder, measured=None):
     """The node's figures, in the order of the saved pictures, are those of `compare`."""
-    if measured is None:
-        measured = run_prompt(server.client, prompt, folder / "new", every_node=False)["runs"]
-    else:
-        run_prompt(server.client, prompt, folder / "new", every_node=False)
+    runs = run_prompt(server.client, prompt, folder / "new", every_node=False)["runs"]
+    measured = runs if measured is None else measured
     run_prompt(server.client, without_lossy(prompt, server.client.object_info), folder / "base")
     pairs = Comparison(read_result(folder / "base"), read_result(folder / "new")).pairs
     found = [picture["psnr"] for run in measured for picture in run["fidelity"]["pictures"]]
