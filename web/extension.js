@@ -158,7 +158,7 @@ app.registerExtension({
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
     if (node.comfyClass === "SlipstreamAutoCache") refreshProfiles();
     if (node.comfyClass === SPEED_UP) queueGivenPlan(node);
-    completeIfReplacement(node, () => panels.get(node)?.mount());
+    completeIfReplacement(node, () => panels.get(node)?.mount()).catch((error) => console.warn("Slipstream could not complete a replacement", error));
   },
   loadedGraphNode(node) {
     panels.get(node)?.showStored();

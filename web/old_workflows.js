@@ -6,7 +6,9 @@ import { activeTab, post } from "./queues.js";
 import { asOneChange, feed, linkInto, slotOf } from "./wiring.js";
 
 export const REPLACED = "slipstream_replaced"; // This property holds what the replacement changed.
-const replacements = new WeakMap(); // by missing node
+const answers = new WeakMap(); // For each missing node, it has the promise of its replacement, or of null.
+const replacements = new WeakMap(); // It has those that have arrived.
+const waiting = new Map(); // It has the new nodes that lack their answer.
 const held = new WeakMap(); // For a node that feeds values, it has each with its widget's name or place.
 const offered = new WeakSet(); // These tabs have been told of their bypassed nodes.
 
@@ -26,13 +28,15 @@ function holdValues() {
 }
 
 function restoreValues() {
+  if (waiting.size) return;
   const paths = allPaths().filter((path) => held.has(path.at(-1)));
   for (const node of paths.map((path) => path.at(-1)).sort((a, b) => !a.subgraph - !b.subgraph)) {
     if (node.subgraph) node.configure(node.serialize());
     else node.onAfterGraphConfigured();
     for (const [name, value] of held.get(node)) Object.assign(node.widgets?.find((widget, index) => [widget.name, index].includes(name)) ?? {}, { value });
+    node.applyToGraph?.(); // A queue that waits has done this for each primitive already.
     const fed = node.subgraph ? allPaths(node.subgraph).map((path) => path.at(-1)) : node.getOutputNodes(0);
-    if (!fed?.some((each) => replacements.has(each))) held.delete(node);
+    if (!fed?.some((each) => answers.has(each))) held.delete(node);
   }
 }
 
@@ -42,9 +46,10 @@ export async function noteIfMissing(node) {
   if (!type || LiteGraph.registered_node_types[type]) return;
   holdValues();
   const linked = node.inputs.filter(({ name, link }) => link != null && name !== "model").map(({ name }) => name);
-  const replacement = await post("replacement", { type, widgets_values, linked });
-  if (!replacement) return;
-  replacements.set(node, { ...replacement, oldType: type });
+  answers.set(node, post("replacement", { type, widgets_values, linked }));
+  const replacement = await answers.get(node);
+  if (!replacement) return answers.delete(node);
+  replacements.set(node, replacement);
   if (!isOff(node) || !node.graph || offered.has(activeTab())) return;
   offered.add(activeTab());
   const detail = `It is bypassed, so ComfyUI does not offer to replace it. Right-click it for "Replace with ${titleOfType(replacement.type)}".`;
@@ -52,7 +57,7 @@ export async function noteIfMissing(node) {
 }
 
 /** `links` has the old node's links by input name. In `inputs`, a list holds the name of one of those. */
-function complete(node, { inputs, note, oldType }, links) {
+function complete(node, oldType, { inputs, note }, links) {
   for (const [name, value] of Object.entries(inputs)) {
     const [widget, slot] = [node.widgets?.find((each) => each.name === name), slotOf(node, name)];
     if (!Array.isArray(value)) widget && (widget.value = value);
@@ -72,21 +77,39 @@ function unlinked(node) {
 }
 
 /** Replace Node makes the new node inside a change for Undo, and then gives it the old node's id. */
-export function completeIfReplacement(node, whenDone) {
+export async function completeIfReplacement(node, redraw) {
   const tracker = activeTab().changeTracker;
-  const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => replacements.has(each) && replacements.get(each).type === node.comfyClass) : [];
+  const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => answers.has(each)) : [];
   if (!olds.length) return;
   tracker.beforeChange(); // Undo then takes back both halves at once.
-  queueMicrotask(() => {
-    try {
-      const old = olds.find((each) => each.graph === node.graph && each.id === node.id);
-      if (!old) return;
-      complete(node, replacements.get(old), leftBehind(old));
-      whenDone();
-    } finally {
-      tracker.afterChange();
-    }
+  try {
+    await null; // Replace Node ends first.
+    const old = olds.find((each) => each.graph === node.graph && each.id === node.id);
+    if (old) await completeWhenAnswered(node, old, redraw);
+  } finally {
+    tracker.afterChange();
+  }
+}
+
+/** A busy server answers late. Until then a queue waits, and the note says what the node lacks. */
+function completeWhenAnswered(node, old, redraw) {
+  const [{ type, widgets_values }, links] = [old.last_serialization, leftBehind(old)];
+  node.properties[REPLACED] = `This was ${type}. Its values have not been carried over: ${JSON.stringify(widgets_values ?? [])}.`;
+  redraw();
+  const done = answers.get(old).finally(() => waiting.delete(node)).then((replacement) => {
+    delete node.properties[REPLACED];
+    if (replacement) complete(node, type, replacement, links);
+    redraw();
   });
+  waiting.set(node, { done, getsALink: Object.values(links).some((link) => !node.graph.getNodeById(link.origin_id)?.applyToGraph) });
+  const [first] = node.widgets ?? [];
+  if (first) first.serializeValue ??= async () => {
+    // A queue has read the links before it gets here, so it would miss one that comes late.
+    if ([...waiting.values()].some((each) => each.getsALink)) throw new Error("Replace Node is still waiting for the server. Queue it again.");
+    await Promise.allSettled([...waiting.values()].map((each) => each.done));
+    return first.value;
+  };
+  return done;
 }
 
 /** The links that Replace Node did not move still name the node's id, so only their start lets go. */
@@ -107,7 +130,7 @@ export function replacementMenu(old) {
     const [graph, node] = [old.graph, LiteGraph.createNode(replacement.type)];
     Object.assign(node, { pos: [...old.pos], size: [...old.size], mode: old.mode, title: old.last_serialization.title ?? node.title });
     graph.add(node);
-    complete(node, { ...replacement, inputs: { ...replacement.inputs, model: ["model"] } }, unlinked(old));
+    complete(node, old.last_serialization.type, { ...replacement, inputs: { ...replacement.inputs, model: ["model"] } }, unlinked(old));
     for (const link of (old.outputs[0]?.links ?? []).map((id) => graph.getLink(id))) {
       if (link.targetIsIoNode) graph.outputs[link.target_slot].connect(node.outputs[0], node);
       else node.connect(0, graph.getNodeById(link.target_id), link.target_slot);

@@ -85,6 +85,13 @@ TURN_ON_AND_LIST = """() => [app.graph, ...app.graph.subgraphs.values()]
     .map((node) => [node.id, Object.assign(node, { mode: 0 }).pos[0] / 50,
         `${node.properties.slipstream_replaced} ${node.title}`])"""
 
+# It takes a queue that a test has begun, or else queues until the page accepts.
+QUEUED = """async () => { let queued = await window.queued;
+    delete window.queued;
+    for (let tries = 0; !queued?.output && tries < 200; tries++)
+        queued = await app.graphToPrompt().catch(() => new Promise((go) => setTimeout(go, 50)));
+    return queued.output }"""
+
 
 @pytest.mark.parametrize(
     ("way", "is_bypassed"),
@@ -97,15 +104,38 @@ def test_every_old_node_keeps_every_value(comfy, way, is_bypassed):
     if is_bypassed:
         comfy.page.wait_for_function(FROM_ITS_MENU)
     else:
-        comfy.page.wait_for_load_state("networkidle")
         comfy.replace_node()
+    assert_every_value_is_kept(comfy, way)
+
+
+@pytest.mark.parametrize("way", ["widget", "primitive", "promoted"])
+def test_replacing_and_queueing_before_the_server_has_answered(comfy, way):
+    held = []
+    with comfy.page.route("**/slipstream/replacement", lambda route: held.append(route)):
+        comfy.load(with_every_old_node(way, 0))
+        comfy.replace_node()
+        notes = [note for *_, note in comfy.page.evaluate(TURN_ON_AND_LIST)]
+        assert all("have not been carried over" in note for note in notes)
+        comfy.page.evaluate("() => { window.queued = app.graphToPrompt().catch(String) }")
+        for route in held:
+            route.continue_()
+    if way == "promoted":  # That queue could not see the links that came late.
+        assert "still waiting for the server. Queue it again" in comfy.page.evaluate("queued")
+    assert_every_value_is_kept(comfy, way)
+
+
+def assert_every_value_is_kept(comfy, way):
+    comfy.page.evaluate(TURN_ON_AND_LIST)
+    prompt = {
+        key.split(":")[-1]: each["inputs"] for key, each in comfy.page.evaluate(QUEUED).items()
+    }
     listed = comfy.page.evaluate(TURN_ON_AND_LIST)
-    prompt = {key.split(":")[-1]: each["inputs"] for key, each in comfy.prompt().items()}
     assert len(listed) == len(OLD_NODES)
     for key, place, note in listed:
         kind, old = list(OLD_NODES.items())[round(place) - 1]
         wanted = old.inputs({name: VALUES[name] for name in old.widgets})
         changed = {name for name, value in wanted.items() if prompt[str(key)][name] != value}
+        assert ("nearest match" in note) == ("nearest match" in old.note), note
         if kind == "WanVideoTeaCacheKJ" and way != "widget":
             assert changed == {"rel_l1_thresh"} and "the scale of rel_l1_thresh" in note
         else:
