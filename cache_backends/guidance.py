@@ -69,5 +69,9 @@ class GuiderMix:
             least = max(LEAST_JUMP * self._size(mixes[-1]), NEGLIGIBLE * velocity)
         return all(self._size(change) > least for change in changes)
 
+    def equals(self, other: "GuiderMix") -> bool:
+        velocity = self._size(np.eye(len(self.products))[0])
+        return self._size(self.weights[0] - other.weights[0]) <= NEGLIGIBLE * velocity
+
     def _size(self, weights: np.ndarray) -> float:
         return float(abs(weights @ self.products @ weights) ** 0.5)

@@ -28,10 +28,11 @@ class Alarm:
     def test(
         self, known: dict[int, torch.Tensor], index: int, velocity: torch.Tensor
     ) -> tuple[float | None, bool]:
-        """Returns the miss of a forecast from the `known` velocities, and whether it has failed."""
-        if not known:
+        """Returns the miss of a forecast from the `known` tensors, and whether it has failed."""
+        _, *real = known
+        if not real:
             return None, False
-        shares = self._part_shares(max(known), index)
+        shares = self._part_shares(max(real), index)
         rows = weighted_sum(shares, torch.stack([*known.values(), velocity]).unbind(1)).flatten(1)
         rows[:-1] -= rows[-1]
         products = np.array((rows @ rows.T).tolist())  # This is the one read from the device.
@@ -39,17 +40,17 @@ class Alarm:
         squared_length = min(products[-1, -1], products[-2:, -2:].sum())
         if not (np.isfinite(products).all() and squared_length > 0):
             return None, False
-        before, now = self._schedule.times[[max(known), index]]
+        before, now = self._schedule.times[[max(real), index]]
         jump = max(JUMP_RATIO * max(self._recent, default=np.inf), LEAST_JUMP)
         # cfg_pp takes a large difference of the parts, which also magnifies what follows a drift.
         drift = LARGEST_DRIFT / len(shares) / np.abs(shares).sum() ** 0.5
         limit = min(jump / now, drift / max(before - now, 1e-9))
-        miss = self._rules.test(list(known), index, products[:-1, :-1] / squared_length, limit)
+        miss = self._rules.test(list(known), index, products / squared_length, limit)
         return miss, bool(miss > limit)
 
-    def accept(self, known: list[int], index: int, miss: float) -> None:
+    def accept(self, real: list[int], index: int, miss: float) -> None:
         """Counts a miss as usual, unless its sigma has been passed before, which made it easy."""
-        if self._schedule.sigmas[index] < self._schedule.sigmas[known].min():
+        if self._schedule.sigmas[index] < self._schedule.sigmas[real].min():
             self._recent.append(miss * self._schedule.times[index])
 
     def forget(self) -> None:

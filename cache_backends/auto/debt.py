@@ -64,11 +64,13 @@ class Debt(ABC):
 
 
 class RecentDebt(Debt):
-    """Its known tensors are the latest real velocities, so memory does not grow with the steps."""
+    """It knows the start latent and the latest real velocities, so its memory does not grow."""
 
     def __init__(self, response: np.ndarray, scales: np.ndarray, mask: torch.Tensor | None) -> None:
-        super().__init__(response, (len(scales), len(scales)), mask)
-        self.velocities: dict[int, torch.Tensor] = {}  # They are listed by evaluation.
+        super().__init__(response, (len(scales), len(scales) + 1), mask)
+        # They are listed by evaluation. The start latent comes first, under the number `start`.
+        self.velocities: dict[int, torch.Tensor] = {}
+        self.start = len(scales)
         self._scales = scales
         # The debt of the dropped velocities is kept twice: for the latent, and for the result.
         self._settled: torch.Tensor | float = 0.0
@@ -96,8 +98,8 @@ class RecentDebt(Debt):
         Multistep samplers go on reweighting that difference for a few steps. So its share of the
         latent is taken as it stands at `index`, and its share of the result is kept exactly.
         """
-        oldest, heir, *_ = self.velocities
-        now, in_result = self._weights(index)[0] / self._scales[index], self._weights(RESULT)[0]
+        _, oldest, heir, *_ = self.velocities
+        now, in_result = self._weights(index)[1] / self._scales[index], self._weights(RESULT)[1]
         difference = self.velocities.pop(oldest) - self.velocities[heir]
         self._settled += weighted_sum(now, difference)
         self._settled_in_result += weighted_sum(in_result, difference)

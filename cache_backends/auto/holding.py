@@ -7,20 +7,20 @@ wrong debt. This holds the last real answer instead.
 import torch
 
 from ..decision import Decision, Reason
-from .placement import Placement
-from .policy import SIGNAL_SHARE, EvaluationSchedule, Request
+from .policy import EvaluationSchedule, Request
+
+# The denoised latent follows this share of a small change of the latent. The rest is noise.
+SIGNAL_SHARE = 0.3
 
 
 class Holder:
-    def __init__(self, schedule: EvaluationSchedule, budget: int) -> None:
-        self._schedule, self._placement, self._left = schedule, Placement(schedule), budget
-        self._index = self._next_real = 0
+    def __init__(self, schedule: EvaluationSchedule, real: list[int]) -> None:
+        self._schedule, self._real, self._index = schedule, real, 0
         self._denoised = self._velocity = torch.empty(0)
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
-        index = self._index
+        index, is_planned = self._index, self._index in self._real
         self._index += 1
-        is_planned = index == self._next_real
         if not is_planned:
             # The two differ only by the noise added since, which the velocity takes for signal.
             following = self._schedule.denoised(index, x, self._velocity)
@@ -29,6 +29,4 @@ class Holder:
                 return held, Decision(Reason.FORECAST)
         self._denoised = denoised = request.compute(x)
         self._velocity = self._schedule.velocity(index, x, denoised)
-        self._left -= is_planned
-        self._next_real = self._placement.next_after(index, self._left)
         return denoised.clone(), Decision(Reason.BUDGET if is_planned else Reason.REQUEST_CHANGED)

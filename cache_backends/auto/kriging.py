@@ -1,75 +1,70 @@
-"""Forecasting: estimates a velocity from a few known ones, by the rule that has done best so far.
+"""Forecasting: estimates a velocity from the start latent and a few known velocities.
 
-Each rule is ordinary kriging (Matheron, "Principles of geostatistics", 1963) under one kernel k.
-The estimate at place p is the sum of w[i] * v[i] over the known velocities, where w solves
+The estimate is simple kriging (Matheron, "Principles of geostatistics", 1963): with K the
+covariances of the known tensors, and k theirs with the wanted one, the weights are K^-1 k.
 
-    sum over j of k(i, j) * w[j] + constant = k(i, p) for each i,      sum of w = 1.
+The covariances are those of a picture that is a mean m plus Gaussian details of many variances V,
+from coarse shapes to fine grain. A detail that starts as the noise s has an exact path:
 
-The rules range from smooth fits to holding the last value. Since the weights sum to one, a rule's
-squared miss of v is w' G w, with G the inner products of the differences v[i] - v. So trying all
-the rules costs no more tensor arithmetic than trying one.
+    latent(t) = (1 - t) * m + s * r(t)      r(t) = sqrt(t^2 + (1 - t)^2 * V)
+    velocity(t) = -m + s * (t - (1 - t) * V) / r(t)
+
+What a real model does beyond that is taken as Brownian motion in t. The rules differ in how much of
+that they expect. The last two follow any straight line too, or only that, which suits a smooth
+model. The rule that has missed least is used.
 """
 
 import numpy as np
 
-ROUGHNESSES = (0.01, 0.1, 10.0)  # The first is used until one has been tested.
-JITTER = 1e-10  # It keeps the system solvable where two evaluations share a sigma.
-MEMORY = 0.6  # A rule's earlier misses still count this much at each new one.
-LARGEST_GAIN = 3.0  # It bounds the sum of a rule's absolute weights, which magnifies errors.
+from .policy import EvaluationSchedule
 
-
-def _matern(distance: np.ndarray) -> np.ndarray:
-    scaled = 5**0.5 * distance
-    return (1 + scaled + scaled**2 / 3) * np.exp(-scaled)
+VARIANCES = np.exp(np.arange(-4.0, 8.0))[:, None]
+SHARES = 0.04 * (VARIANCES / VARIANCES[0]) ** -0.27  # Few details have a large variance.
+MEAN_VARIANCE, NOISE_VARIANCE = 20.0, 2e-4
+# Each rule weighs the details, a line in t, and Brownian motion. The first is used until a test.
+RULES = np.array([(1, 0, 4e-4), (1, 0, 0.1), (1, 0, 400), (1, 1e3, 1e-3), (0, 1e3, 1e-3)])
+MEMORY = 0.5  # A rule's earlier misses still count this much at each new one.
 
 
 class KrigingRules:
-    """A kernel sums a smooth Matern 5/2, rough Brownian motion, and a trend in sigma.
+    """Tensors are numbered by evaluation. The start latent's number is the one after the last."""
 
-    An eps model's error in the denoised latent is such a trend.
-    """
-
-    def __init__(self, places: np.ndarray, sigmas: np.ndarray) -> None:
-        """`places` lie within 0 to 1."""
-        self._axes = np.stack([places, sigmas / sigmas.max()])
-        # The last rule follows a straight line in sigma.
-        rules = [*((1.0, roughness) for roughness in ROUGHNESSES), (0.0, 1e-5)]
-        self._smoothness, self._roughness = np.array(rules).T[..., None, None]
-        self._log_misses = np.zeros(len(rules))
+    def __init__(self, schedule: EvaluationSchedule) -> None:
+        times = schedule.times
+        lengths = np.sqrt(times**2 + (1 - times) ** 2 * VARIANCES)
+        details = np.hstack([(times - (1 - times) * VARIANCES) / lengths, lengths[:, :1]])
+        # A thumbnail has no shapes so coarse that they are decided before its offset.
+        shares = SHARES * np.exp(-VARIANCES * (3 * schedule.offset) ** 2)
+        mean = np.append(-np.ones_like(times), 1 - times[0])
+        self._paths = np.vstack([shares**0.5 * details, MEAN_VARIANCE**0.5 * mean])
+        self._times = np.append(times, np.nan)
+        self._log_misses = np.zeros(len(RULES))
 
     def _all_weights(self, known: list[int], wanted: list[int]) -> np.ndarray:
         """Returns the weights of every rule, as (rules, wanted, known)."""
-        count = len(known)
-        by_place, by_sigma = np.abs(
-            self._axes[:, known, None] - self._axes[:, None, known + wanted]
-        )
-        covariance = self._smoothness * _matern(by_place) - self._roughness * by_place - by_sigma**2
-        system = np.ones((len(covariance), count + 1, count + 1))
-        system[:, :count, :count] = covariance[..., :count] + JITTER * np.eye(count)
-        system[:, count, count] = 0
-        targets = np.ones((len(covariance), count + 1, len(wanted)))
-        targets[:, :count] = covariance[..., count:]
-        return np.linalg.solve(system, targets)[:, :count].swapaxes(1, 2)
-
-    def _best(self, weights: np.ndarray) -> int:
-        # The roughest rules hold the last value, with a gain of 1, so one is always allowed.
-        allowed = np.abs(weights).sum(-1).max(-1) <= LARGEST_GAIN
-        return int(np.where(allowed, self._log_misses, np.inf).argmin())
+        count, both = len(known), known + wanted
+        t, other = self._times[known, None], self._times[both]
+        details = self._paths[:, known].T @ self._paths[:, both]
+        # Neither the line nor the motion says anything of the start latent, whose time is NaN.
+        kernels = np.nan_to_num([details, 1 + t * other, 100 - np.abs(t - other)])
+        covariance = np.tensordot(RULES, kernels, 1)
+        system = covariance[..., :count] + NOISE_VARIANCE * np.eye(count)
+        return np.linalg.solve(system, covariance[..., count:]).swapaxes(1, 2)
 
     def weights(self, known: list[int], wanted: list[int]) -> np.ndarray:
         """Returns the weights of the best rule, as (wanted, known)."""
-        weights = self._all_weights(known, wanted)
-        return weights[self._best(weights)]
+        return self._all_weights(known, wanted)[self._log_misses.argmin()]
 
     def test(self, known: list[int], newest: int, products: np.ndarray, limit: float) -> float:
-        """Scores every rule's forecast of `newest`, and returns the miss of the one in use.
+        """Scores every rule's forecast of `newest`, and returns the least miss, or holding's.
 
-        `products` are the inner products of each known tensor's difference from the newest,
-        relative to a squared length. A miss over `limit` is no rule's fault.
+        `products` are the inner products of each known tensor's difference from the newest, and of
+        the newest itself, relative to a squared length. A miss over `limit` is no rule's fault.
         """
-        weights = self._all_weights(known, [newest])
-        squared = np.einsum("rwi,ij,rwj->r", weights, products, weights).clip(min=1e-30)
-        miss = float(squared[self._best(weights)]) ** 0.5
-        if len(known) > 1 and miss <= limit:  # From one point, all the rules agree.
+        weights = self._all_weights(known, [newest])[:, 0]
+        terms = np.column_stack([weights, weights.sum(1) - 1])
+        squared = np.einsum("ri,ij,rj->r", terms, products, terms).clip(min=1e-30)
+        miss = float(min(squared.min(), abs(products[-2, -2]))) ** 0.5
+        if len(known) > 2 and miss <= limit:  # From one velocity, the rules hardly differ.
             self._log_misses = MEMORY * self._log_misses + np.log(squared)
         return miss

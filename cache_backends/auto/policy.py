@@ -16,6 +16,7 @@ of velocity j is in the sampler's latent at evaluation k, and its last row is fo
 euler it is the length of step j for every j < k. It is measured by rehearsing the sampler.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,8 +25,7 @@ import torch
 
 from ..decision import Decision
 
-# The share of a small change of the latent that the denoised latent follows. The rest is noise.
-SIGNAL_SHARE = 0.3
+LEAST_OFFSET, SMALL_LATENT, LARGEST_OFFSET = 0.001, 700, 0.05
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class EvaluationSchedule:
     sigmas: np.ndarray
     scales: np.ndarray
     restarts: tuple[int, ...] = ()  # The conditioning changes at these evaluations.
-    ranks: np.ndarray | None = None  # They place evaluations that lie between a sampler's own.
+    size: float = math.inf  # It counts the values of one picture's latent.
 
     def __len__(self) -> int:
         return len(self.sigmas)
@@ -43,6 +43,11 @@ class EvaluationSchedule:
     @property
     def times(self) -> np.ndarray:
         return self.sigmas / self.scales
+
+    @property
+    def offset(self) -> float:
+        """The coarsest shapes are decided about this far under t = 1, and later in a thumbnail."""
+        return min(LEAST_OFFSET + (SMALL_LATENT / self.size) ** 2, LARGEST_OFFSET)
 
     def velocity(self, index: int, x: torch.Tensor, denoised: torch.Tensor) -> torch.Tensor:
         return (x - float(self.scales[index]) * denoised) / float(self.sigmas[index])

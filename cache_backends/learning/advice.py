@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, takewhile
 
-from ..auto.own_sigmas import can_refine
-from ..auto.placement import EVEN_BUDGET, required_evaluations
+from ..auto.placement import required_evaluations
 from ..auto.policy import EvaluationSchedule
 from ..profiles.stored import StoredEntry
 from .choosing import SHARE_UNDER, Chooser, Estimate, budgets_for, cheapest, predicted, surprise
@@ -19,6 +18,7 @@ from .learned import Learned
 from .records import FastKind, Job, Picture, Recipe, is_same
 from .regression import near
 
+EVEN_BUDGET = 9
 DRAFT_DB = 22.0  # Up to this fidelity, a plan may blur.
 UNSEEN_HALF_DB = 30.0  # Up to this fidelity, the half run is delivered before anything is known.
 # These are shares of a plain run's evaluations.
@@ -62,7 +62,6 @@ class Adviser:
     @cached_property
     def estimates(self) -> list[Estimate]:
         kinds: list[FastKind] = ["profile", "default"] if self._entry else ["default"]
-        kinds += ["shorter"] * (can_refine(self._schedule) and not self._job.adds_noise)
         required = {*required_evaluations(self._schedule), *getattr(self._entry, "changes", ())}
         budgets = budgets_for(self._count, len(required))
         return self.chooser.estimates([(kind, budget) for kind in kinds for budget in budgets])

@@ -15,24 +15,28 @@ run can be simulated on the coordinates, band by band:
    higher one. What they leave of the gain's variance is fresh noise at each evaluation.
 
 The remainder in the result is the plan's error. A local search picks the evaluations that leave
-the least. With few steps it may also pick sigmas between the sampler's (`auto/own_sigmas.py`).
+the least. With few steps it may also pick sigmas between the sampler's (`own_sigmas.py`).
 
 A rough model, as one in bf16 or fp8 is, adds fresh noise to every answer. The plain run's noise
 cannot be had again, so it is taken out of the path, and each real velocity gets noise of its own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..auto.own_sigmas import can_refine, refined
+from ..auto.placement import placed
 from ..auto.policy import EvaluationSchedule
+from .own_sigmas import can_refine, refined
 from .statistics import PathStatistics, square_root
 
 LASTING_SPREAD = 0.4  # This share of the gain's variance keeps its sign from step to step.
 JITTER = 1e-8  # As a share of the start latent's variance, this is about fp32's rounding.
 GOOD_ENOUGH = 3  # An error of under this many times the jitter is not worth lowering.
 SEARCH_WORK = 6e8  # The search ends by multiplications and not by a clock, so that plans repeat.
+# The simulation underrates early errors in a large picture, so a search must halve the error.
+LEAST_LEAD = 2.0
 MOST_TO_REFINE, DIVISIONS = 12, 3  # Up to this many evaluations, each step has this many sigmas.
 
 
@@ -64,7 +68,7 @@ class Planner:
         changes: tuple[int, ...] = (),
     ) -> None:
         """At `changes` and at restarts the model is asked something new, so those are real."""
-        self.evaluations, smooth = len(schedule), statistics.plus_noise(-1)
+        self._own, self.evaluations, smooth = schedule, len(schedule), statistics.plus_noise(-1)
         self._required = np.array(sorted({0, *changes, *schedule.restarts}))
         is_fine = not changes and len(schedule) <= MOST_TO_REFINE and can_refine(schedule)
         extra = np.arange(DIVISIONS * (len(schedule) - 1)) / DIVISIONS if is_fine else np.zeros(0)
@@ -81,8 +85,20 @@ class Planner:
         self._noise = (1 - LASTING_SPREAD) * variance
         self._jitter = JITTER * (self._start**2).sum(-1) + 1e-30
 
-    def plan(self, budget: int) -> EvaluationPlan:
-        return self._plan_of(self._search(max(budget, len(self._required))))
+    def searched(self, budget: int) -> tuple[float, ...]:
+        """Returns the positions that leave the least error in the simulation."""
+        return tuple(self._positions[self._search(max(budget, len(self._required)))].tolist())
+
+    def chosen(self, budget: int) -> tuple[float, ...]:
+        """Returns the default policy's positions, unless the search finds clearly better ones."""
+        found, usual = self.searched(budget), tuple(map(float, placed(self._own, budget)))
+        if len(usual) != len(found) or not set(self._positions[self._required]) <= set(usual):
+            return found
+        errors, _ = self._simulate(np.searchsorted(self._positions, [found, usual]))
+        return found if LEAST_LEAD * errors[0] < errors[1] else usual
+
+    def plan(self, real: Sequence[float]) -> EvaluationPlan:
+        return self._plan_of(np.searchsorted(self._positions, real))
 
     def with_more(self, plan: EvaluationPlan) -> EvaluationPlan | None:
         """Returns the plan with a quarter more evaluations after its first half, if any fit."""

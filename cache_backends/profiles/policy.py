@@ -13,11 +13,11 @@ import torch
 
 from ..auto.debt import Debt
 from ..auto.forecast import Forecaster
-from ..auto.own_sigmas import AtOwnSigmas, Refinement, refined
-from ..auto.placement import evaluation_budget
+from ..auto.placement import evaluation_budget, placed
 from ..auto.policy import EvaluationSchedule, Request
 from ..decision import Decision, Reason
 from .bands import Bands
+from .own_sigmas import AtOwnSigmas, Refinement, refined
 from .planning import EvaluationPlan
 
 # A profile has failed when a forecast misses by this many times what it expected, and not little.
@@ -188,9 +188,9 @@ class PlanFollower:
         """The debt of the evaluations so far is fixed, and the default policy runs the rest."""
         index, whole = self._index, self._schedule
         restarts = tuple(restart - index for restart in whole.restarts if restart > index)
-        rest = EvaluationSchedule(whole.sigmas[index:], whole.scales[index:], restarts)
-        budget = evaluation_budget(rest, len(whole) / len(self._plan.real))
-        self._fallback = Forecaster(rest, self._response[:, index:, index:], budget, self._mask)
+        rest = EvaluationSchedule(whole.sigmas[index:], whole.scales[index:], restarts, whole.size)
+        real = placed(rest, evaluation_budget(rest, len(whole) / len(self._plan.real)))
+        self._fallback = Forecaster(rest, self._response[:, index:, index:], real, self._mask)
         is_later = np.arange(self._debt.estimated.shape[1]) % len(whole) >= index
         self._debt.estimated[:, is_later], self.fallback_cause = 0, cause
         return self._by_default_policy(self._fallback, x, AnsweredRequest(answer))

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
-from ..auto.own_sigmas import is_falling
+from .own_sigmas import is_falling
 from .statistics import PathStatistics
 
 # Within these, two runs are the same job. FLUX's shift moves the middle of its schedule by 0.13 in

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 
 from ..auto.debt import weighted_sum
-from ..auto.own_sigmas import is_falling, lagrange
 from ..auto.policy import EvaluationSchedule, Request, StepPolicy
 from ..decision import Decision, Reason
 from .bands import Bands
+from .own_sigmas import is_falling, lagrange
+from .policy import ProfilePolicy
 from .statistics import PathStatistics
 
 # A latent that moves by this share is rounded anew in bf16, and a smooth model barely notices.
@@ -42,6 +43,8 @@ class Recorder:
         # With its first latent nudged, a run differs there by two draws of the model's own noise.
         self.nudges = False
         self.schedule, self.bands, self.asked, self._policy = schedule, bands, 0, policy
+        # Another policy errs in other directions, whose gains would mislead the planner.
+        self.shows_gains = isinstance(policy, ProfilePolicy)
 
     def predict(self, x: torch.Tensor, request: Request) -> tuple[torch.Tensor, Decision]:
         index, self.asked = self.asked, self.asked + 1
@@ -83,7 +86,9 @@ class Recorder:
         shape = (3, len(self.bands), len(self.samples[0].velocity[0]))
         deviations = np.zeros((*shape, len(self.schedule)))
         for trial in trials:
-            for sample in trial.samples[not trial.nudges :]:
+            for sample in trial.samples[
+                0 if trial.nudges else 1 : None if trial.shows_gains else 1
+            ]:
                 (ee, de, dd), energy = self._deviation(sample)
                 explained = de[:, 0] ** 2 / (ee[:, 0] + 1e-30)
                 if sample is trial.samples[0]:  # A nudge says nothing of a real error's effect.

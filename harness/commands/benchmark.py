@@ -19,6 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         choices=("flux", "wan-1.3b", "wan-14b"),
         help="measure the caches on a model of this size instead, through a server on a GPU",
     )
+    instead("--rivals", action="store_true", help="measure the work for each rival's dB instead")
     instead("--speed-up", action="store_true", help="measure Speed Up's promise instead")
     instead("--plot", type=Path, metavar="FILE", help="draw Speed Up against its rivals instead")
     instead("--transfer", action="store_true", help="measure a profile on other jobs instead")
@@ -51,13 +52,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--pixels",
         type=int,
-        help="the picture's side (default: 192; 1024 on a GPU or with --encode)",
+        help="the picture's side (default: 192; 1024 on a GPU, --encode or a large model)",
     )
     add = parser.add_argument_group(
-        "with --fidelity, or --speed-up and --model",
+        "with --fidelity, --rivals, or --speed-up and --model",
         "The first six may be repeated. Without them, all are drawn from.",
     ).add_argument
-    add("--model", action="append", help="such as cifar10-flow or mixture-b-eps")
+    add("--model", action="append", help="such as large-flow, demo-wan or large-b-eps")
     add("--scheduler", action="append")
     add("--sampler", action="append")
     add("--steps", type=count, action="append")
@@ -98,21 +99,30 @@ def execute(flags: argparse.Namespace) -> int:
 
         rivals.run_benchmark(flags.plot, flags.seed)
         return 0
+    side = flags.pixels and flags.pixels // 8
+    if flags.rivals:
+        from ..benchmarks.fidelity import grid, same_fidelity
+
+        axes = grid.Axes.chosen(
+            *(flags.model or ["large-flow"], flags.scheduler or ["simple"]),
+            *(flags.sampler or ["euler"], flags.steps or [same_fidelity.PUBLISHED_OF]),
+            *(flags.roughness or ["0.01"], side),
+        )
+        same_fidelity.run_benchmark(axes.draw(flags.settings, flags.seed))
+        return 0
+    given = (flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness, side)
     if flags.speed_up:
         from ..benchmarks.fidelity import grid, speed_up
 
         jobs = speed_up.standard_jobs(flags.seed)
         if flags.model:
-            given = (flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness)
             settings = grid.Axes.chosen(*given).draw(flags.settings, flags.seed)
             jobs = speed_up.drawn_jobs(settings)
         return int(not speed_up.run_benchmark(jobs))
     if flags.fidelity:
         from ..benchmarks.fidelity import grid
 
-        axes = grid.Axes.chosen(
-            flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness
-        )
+        axes = grid.Axes.chosen(*given)
         return int(
             not grid.run_benchmark(axes, flags.speedup, flags.settings, flags.seed, flags.learn)
         )

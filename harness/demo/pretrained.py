@@ -10,7 +10,7 @@ from ..errors import HarnessError
 REPOSITORY, REVISION = "google/ddpm-cifar10-32", "267b167dc01f0e4e61923ea244e8b988f84deb80"
 FILES = ("config.json", "diffusion_pytorch_model.safetensors")
 CREDIT = f"{REPOSITORY} (Ho, Jain and Abbeel, 2020; Apache-2.0)"
-KINDS = ("flow", "eps")
+KINDS = ("flow", "eps", "large")
 
 
 def pretrained_folder() -> Path:

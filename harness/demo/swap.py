@@ -21,6 +21,7 @@ SIZES = {
     "flux": {"width": 96, "height": 96, "batch_size": 16},
     "wan": {"width": 80, "height": 80, "length": 9, "batch_size": 2},
     "cifar10": {"width": 32, "height": 32, "batch_size": 6},
+    "large": {"width": 128, "height": 128, "batch_size": 6},
 }
 # The demo model that stands in for a file, by a word in the file's name.
 STANDS_IN = {"flux": "flux", "qwen": "flux", "z_image": "flux", "wan": "wan"}
@@ -37,12 +38,13 @@ def with_pretrained_weights(options: ServerOptions) -> ServerOptions:
 
 
 def on_demo_models(prompt: Prompt, pretrained: str | None = None) -> Prompt:
-    """Swaps in the demo models or, with `pretrained` as "flow" or "eps", the real weights."""
+    """Swaps in the demo models or, with a `pretrained` kind, the real weights."""
     family = _family(prompt)
     if pretrained:
         if family != "flux":
             raise HarnessError("The real weights make pictures, so they cannot stand in for Wan.")
-        family, prompt = "cifar10", bypassed(prompt, SHIFT_NODES)
+        family = "large" if pretrained == "large" else "cifar10"
+        prompt = bypassed(prompt, SHIFT_NODES)
     prompt = copy.deepcopy(bypassed(prompt, LORA_NODES))
     for node in prompt.values():
         kind = node["class_type"]

@@ -9,7 +9,7 @@ import torch
 
 from ...cache_backends.auto.config import AutoCacheConfig
 from ...cache_backends.auto.default import default_policy
-from ...cache_backends.auto.placement import least_evaluations
+from ...cache_backends.auto.placement import least_evaluations, placed
 from ...cache_backends.auto.policy import StepPolicy
 from ...cache_backends.decision import Decision, Reason
 from ...cache_backends.learning.choosing import Chooser
@@ -32,6 +32,8 @@ from .learning.profile_files import why_missing
 from .learning.recipes import policy_for
 
 LEAST_WITH_A_PROFILE = 2  # It counts real evaluations.
+# A shorter run saves too little for a forecast's error, least of all where that cannot be repaid.
+SHORTEST_RUN, SHORTEST_TO_HOLD = 8, 12  # They count evaluations.
 LARGEST_LOSS = 1.0  # A profile that its trials put this many dB under the default is not used.
 LARGEST_CFG_PP, LARGEST_GAIN = 2.0, 150
 LARGE_MISS, LONG_SHARE = 0.3, 1 / 3  # Such misses, through this share of a run, get a warning.
@@ -101,18 +103,16 @@ class AutoCacheRun(CacheRun):
         return advice * (can_help and not self._config.profile)
 
     def _default_policy(self, rehearsal: Rehearsal) -> StepPolicy | None:
-        count, least = len(rehearsal.schedule), least_evaluations(rehearsal.schedule)
-        # So small a saving is not worth a forecast's error, least of all where it cannot be repaid.
-        fewest = math.ceil(least * (2 if rehearsal.response is None else 1.25))
-        if count < fewest:
-            steps = self.job.schedule.steps
+        count, steps = len(rehearsal.schedule), self.job.schedule.steps
+        if count < (fewest := SHORTEST_TO_HOLD if rehearsal.response is None else SHORTEST_RUN):
             needed = math.ceil(fewest * steps / count)
             self.held_back = f"steps is {steps}. Skipping begins at {needed} steps"
             self.held_back += self._profile_advice()
             return None
-        if (real := self._budget(least)) >= count:
+        if (real := self._budget(least_evaluations(rehearsal.schedule))) >= count:
             return None
-        return default_policy(rehearsal.schedule, rehearsal.response, real, self.job.mask)
+        schedule = rehearsal.schedule
+        return default_policy(schedule, rehearsal.response, placed(schedule, real), self.job.mask)
 
     def _policy_from(self, profile: Learned | None) -> ProfilePolicy | None:
         job, name = self.job, self._config.profile

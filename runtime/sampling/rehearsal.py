@@ -120,7 +120,7 @@ def rehearse(
     can_repay = is_linear and not adds_noise and last_weight >= LEAST_LAST_WEIGHT
     parts = 2 if any(model.hooks) else 1
     return Rehearsal(
-        EvaluationSchedule(visited, scales, _restarts(visited, guider)),
+        EvaluationSchedule(visited, scales, _restarts(visited, guider), latent_shape[1:].numel()),
         response[:parts] if can_repay else None,
         adds_noise,
         model.hooks,

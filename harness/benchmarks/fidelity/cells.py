@@ -17,6 +17,7 @@ from ....runtime.methods.auto_cache import AutoCacheMethod
 from ....runtime.methods.cache import with_cache
 from ....runtime.methods.timing import Timing
 from ....runtime.reporting import journal
+from ....runtime.reporting.ratios import work_ratio
 from ....runtime.sampling.plan import with_method
 from ...demo.standins.loaders import with_input_copy
 from ..sampling import sample
@@ -67,12 +68,14 @@ class Sampled:
     pictures: torch.Tensor
     calls: int
     message: str
+    share_of_blocks: float = 1.0  # A block cache's calls run only this share of their blocks.
 
     def against(self, plain: "Sampled") -> Score:
         errors = (self.pictures - plain.pictures).square().flatten(1).mean(1).nan_to_num(1)
         decibels = (-10 * errors.log10()).clamp(max=HIGHEST_DB)
         figures = float(decibels.mean()), float(decibels.quantile(0.1))
-        return Score(*figures, plain.calls / self.calls, self.detail() / plain.detail())
+        work = self.calls * self.share_of_blocks
+        return Score(*figures, plain.calls / work, self.detail() / plain.detail())
 
     def detail(self) -> float:
         """Returns the spread of the pictures' Laplacian. They are (..., rows, columns, 3)."""
@@ -102,7 +105,14 @@ def sampled(setting: Setting, model: ModelPatcher) -> Sampled:
     )
     run = journal.current_runs()[-1]
     message = run["cache"]["message"] if run["cache"] else ""
-    return Sampled(job.decode(latent), len(calls), message)
+    share = 1.0
+    if run["cache"] and len(calls) == run["calls"]:
+        share = 1 / work_ratio([run])
+    return Sampled(job.decode(latent), len(calls), message, share)
+
+
+def easycache(model: ModelPatcher, threshold: float) -> ModelPatcher:
+    return EasyCacheNode.execute(with_input_copy(model), threshold, 0.15, 0.95, False)[0]
 
 
 def fewer_steps(setting: Setting, plain: Sampled, calls: int) -> Score:
@@ -122,14 +132,12 @@ def fewer_steps(setting: Setting, plain: Sampled, calls: int) -> Score:
 
 
 def measure(
-    setting: Setting, speedups: Sequence[float], easycache: bool = True, learn: bool = False
+    setting: Setting, speedups: Sequence[float], with_easycache: bool = True, learn: bool = False
 ) -> list[Cell]:
     model = setting.subject.model
     plain = sampled(setting, model)
-    rivals = [
-        sampled(setting, EasyCacheNode.execute(with_input_copy(model), limit, 0.15, 0.95, False)[0])
-        for limit in (EASYCACHE_THRESHOLDS if easycache else ())
-    ]
+    thresholds = EASYCACHE_THRESHOLDS if with_easycache else ()
+    rivals = [sampled(setting, easycache(model, threshold)) for threshold in thresholds]
     cells = []
     for speedup in speedups:
         ours = sampled(setting, with_cache(model, AutoCacheMethod(AutoCacheConfig(speedup))))

@@ -7,9 +7,9 @@ settings and the noise, and every scheduler and sampler takes its turn.
 import logging
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import comfy.samplers
 
@@ -31,6 +31,7 @@ class Axes:
     samplers: Sequence[str]
     steps: Sequence[int]
     roughnesses: Sequence[str]
+    side: int | None = None  # It is the large models'.
 
     @classmethod
     def chosen(
@@ -40,6 +41,7 @@ class Axes:
         samplers: Sequence[str] | None = None,
         steps: Sequence[int] | None = None,
         roughnesses: Sequence[str] | None = None,
+        side: int | None = None,
     ) -> "Axes":
         """An axis that is not given has all its values, but with `steps` the models are smooth."""
         # dpm_adaptive takes no step count, so it has no fewer steps to be compared with.
@@ -51,6 +53,7 @@ class Axes:
             _among("sampler", samplers, core),
             steps or STEPS,
             _among("roughness", roughnesses or (["0"] if steps else None), ROUGHNESSES),
+            side,
         )
 
     def draw(self, count: int, seed: int) -> list[Setting]:
@@ -58,14 +61,17 @@ class Axes:
         generator = random.Random(seed)
         axes = (self.schedulers, self.samplers, self.steps, [seed], self.roughnesses)
         if len(everything := list(product(*axes))) <= count:
-            return [Setting(model, *row) for model in self.models for row in everything]
+            return [self._setting(model, *row) for model in self.models for row in everything]
         schedulers, samplers = _turns(self.schedulers, generator), _turns(self.samplers, generator)
         steps, rough = _turns(self.steps, generator), _turns(self.roughnesses, random.Random(seed))
         return [
-            Setting(model, next(schedulers), next(samplers), next(steps), seed, next(rough))
+            self._setting(model, next(schedulers), next(samplers), next(steps), seed, next(rough))
             for model in self.models
             for _ in range(count)
         ]
+
+    def _setting(self, model: str, *row: Any) -> Setting:
+        return replace(Setting(model, *row), side=self.side if model.startswith("large") else None)
 
 
 def _among(axis: str, wanted: Sequence[str] | None, known: Sequence[str]) -> Sequence[str]:
@@ -94,7 +100,7 @@ def run_benchmark(
     try:
         for index, setting in enumerate(settings, 1):
             say(f"[{index}/{len(settings)}] {setting}")
-            cells += measure(setting, speedups or SPEEDUPS, easycache=not learn, learn=learn)
+            cells += measure(setting, speedups or SPEEDUPS, with_easycache=not learn, learn=learn)
     finally:
         logging.disable(logging.NOTSET)
     if learn:

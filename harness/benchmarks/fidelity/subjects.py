@@ -13,14 +13,14 @@ from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 
 from ...demo.distil import distilled_flux
 from ...demo.pretrained import pretrained_folder
-from ...demo.standins import words
+from ...demo.standins import large, words
 from ...demo.standins.cifar10 import Cifar10
 from ...demo.standins.loaders import Autoencoder, PixelAutoencoder
 from ...demo.standins.pixel_models import pixel_model
+from ...demo.standins.sensitive import sensitive
 from ...demo.swap import MODELS, require_demo_models
 from .mixture import Mixture
 from .roughness import roughened
-from .sensitive import sensitive
 
 PHOTOGRAPHS = {
     "a": ("astronaut", "coffee", "chelsea"),
@@ -50,10 +50,12 @@ class Setting:
     steps: int
     seed: int
     roughness: str = "0"
+    side: int | None = None  # It is the latent's, where that is not the model's usual one.
 
     @property
     def subject(self) -> "Subject":
-        return subject(self.model, self.roughness)
+        usual = subject(self.model, self.roughness)
+        return usual.at_side(self.side) if self.side else usual
 
     @property
     def sampling(self) -> str:
@@ -61,7 +63,8 @@ class Setting:
         return f"{self.sampler}, {self.scheduler}, {self.steps} steps{rough}"
 
     def __str__(self) -> str:
-        return f"{self.model}, {self.sampling}"
+        side = f", side {self.side}" if self.side else ""
+        return f"{self.model}{side}, {self.sampling}"
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,23 @@ def _mixture(name: str, kind: str, cfg: float) -> Subject:
     return Subject(model, latent, text, cfg, PixelAutoencoder().decode, text, crops)
 
 
+def _large_pretrained(kind: str) -> Subject:
+    model = large.large_model(Cifar10(str(pretrained_folder())), kind)
+    latent, text = torch.zeros(12, 3, large.SIDE, large.SIDE), torch.zeros(12, 1, 1)
+    return Subject(model, latent, text, 1, large.LargeAutoencoder().decode, text)
+
+
+def _large_mixture(name: str, kind: str, cfg: float) -> Subject:
+    mixture = Mixture(PHOTOGRAPHS[name], MIXTURE_SIDE)
+    text = torch.eye(len(PHOTOGRAPHS[name]))[:, None]
+    if kind == "video":
+        model, latent = large.video_model(mixture), torch.zeros(len(text), 3, 3, 64, 64)
+    else:
+        model, text = large.large_model(mixture, kind), text.repeat(2, 1, 1)
+        latent = torch.zeros(len(text), 3, large.SIDE, large.SIDE)
+    return Subject(model, latent, text, cfg, large.LargeAutoencoder().decode, text)
+
+
 BUILDERS: dict[str, Callable[[], Subject]] = {
     "cifar10-flow": partial(_pretrained, "flow"),
     "cifar10-eps": partial(_pretrained, "eps"),
@@ -132,8 +152,17 @@ BUILDERS: dict[str, Callable[[], Subject]] = {
     "mixture-a-eps": partial(_mixture, "a", "eps", 1),
     "mixture-b-flow": partial(_mixture, "b", "flow", 3),
     "mixture-b-eps": partial(_mixture, "b", "eps", 3),
+    "large-flow": partial(_large_pretrained, "flow"),
+    "large-eps": partial(_large_pretrained, "eps"),
+    "large-a-flow": partial(_large_mixture, "a", "flow", 1),
+    "large-a-eps": partial(_large_mixture, "a", "eps", 4),
+    "large-a-video": partial(_large_mixture, "a", "video", 4),
+    "large-b-flow": partial(_large_mixture, "b", "flow", 3),
+    "large-b-eps": partial(_large_mixture, "b", "eps", 3),
+    "large-b-video": partial(_large_mixture, "b", "video", 3),
 }
-HELD_OUT = ("mixture-b-flow", "mixture-b-eps")  # none of Auto Cache's constants was chosen on these
+# No constant was chosen on these.
+HELD_OUT = tuple(name for name in BUILDERS if "-b-" in name)
 
 
 @cache

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import torch
 
-from ....cache_backends.auto.own_sigmas import can_refine
 from ....cache_backends.learning.records import Kind, Recipe, Score
+from ....cache_backends.profiles.own_sigmas import can_refine
 from ....cache_backends.profiles.stored import StoredEntry
 from ....runtime.blocks.memory import MemoryPlan
 from ....runtime.methods.learning.audit import Audit

@@ -13,7 +13,9 @@ from comfy_api.latest import ComfyExtension, io
 
 from . import codec, words
 from .cifar10 import Cifar10
-from .pixel_models import KINDS, pixel_model
+from .large import LargeAutoencoder, large_model
+from .pixel_models import pixel_model
+from .sensitive import SensitiveAutoencoder
 
 LARGEST_SIDE = 512
 NODES: list[type[io.ComfyNode]] = []
@@ -103,17 +105,21 @@ def _load_image(image: str) -> tuple[torch.Tensor, torch.Tensor]:
     return pixels, torch.zeros(pixels.shape[:3])
 
 
-@_node("DemoVAELoader", [io.Combo.Input("family", options=["flux", "wan", "cifar10"])], io.Vae)
+@_node(
+    "DemoVAELoader", [io.Combo.Input("family", options=["flux", "wan", "cifar10", "large"])], io.Vae
+)
 def _load_vae(family: str) -> object:
+    if family == "large":
+        return SensitiveAutoencoder(LargeAutoencoder())
     return PixelAutoencoder() if family == "cifar10" else Autoencoder(family)
 
 
-@_node("DemoPretrainedLoader", [io.Combo.Input("kind", options=list(KINDS))], io.Model)
+@_node("DemoPretrainedLoader", [io.Combo.Input("kind", options=["flow", "eps", "large"])], io.Model)
 def _load_pretrained(kind: str) -> ModelPatcher:
     if "demo_pretrained" not in folder_paths.folder_names_and_paths:
         raise ValueError("This ComfyUI was started without the real weights (--pretrained).")
     (folder,) = folder_paths.get_folder_paths("demo_pretrained")
-    return pixel_model(Cifar10(folder), kind)
+    return large_model(Cifar10(folder)) if kind == "large" else pixel_model(Cifar10(folder), kind)
 
 
 @_node(

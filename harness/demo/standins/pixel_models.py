@@ -12,7 +12,6 @@ import comfy.supported_models_base
 import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 
-KINDS = ("flow", "eps")
 BETAS = torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)  # DDPM's
 # A flow model's t = 1 is infinite noise, which DDPM's schedule never reaches.
 FIRST_T, SHIFT = 0.98, 2.0
@@ -37,19 +36,21 @@ class _Config(comfy.supported_models_base.BASE):
 
 
 class _FlowSampling(comfy.model_sampling.ModelSamplingDiscreteFlow, comfy.model_sampling.CONST):
+    first_t = FIRST_T
+
     def sigma(self, timestep: torch.Tensor) -> torch.Tensor:
-        return FIRST_T * super().sigma(timestep)
+        return self.first_t * super().sigma(timestep)
 
     def percent_to_sigma(self, percent: float) -> float:
-        return float(FIRST_T * super().percent_to_sigma(percent)) if percent > 0 else 1.0
+        return float(self.first_t * super().percent_to_sigma(percent)) if percent > 0 else 1.0
 
 
 class _Network(torch.nn.Module):
     dtype = torch.float32
 
-    def __init__(self, predictor: NoisePredictor, kind: str) -> None:
+    def __init__(self, predictor: NoisePredictor, kind: str, first_t: float) -> None:
         super().__init__()
-        self.predictor, self.kind = predictor, kind
+        self.predictor, self.kind, self._first_t = predictor, kind, first_t
         self.register_buffer("sigmas", ddpm_sigmas())
 
     def forward(self, x: torch.Tensor, timestep: torch.Tensor, **keywords: Any) -> torch.Tensor:
@@ -62,10 +63,11 @@ class _Network(torch.nn.Module):
     def _forward(
         self, x: torch.Tensor, timestep: torch.Tensor, context: torch.Tensor | None, _: object
     ) -> torch.Tensor:
+        shape = (-1, *[1] * (x.ndim - 1))
         if self.kind == "eps":
             sigma = self.get_buffer("sigmas")[timestep.long()]
-            return self.predictor(x * (1 + sigma**2).sqrt().view(-1, 1, 1, 1), sigma, context)
-        t = (timestep / 1000).clamp(max=FIRST_T).view(-1, 1, 1, 1)
+            return self.predictor(x * (1 + sigma**2).sqrt().view(shape), sigma, context)
+        t = (timestep / 1000).clamp(max=self._first_t).view(shape)
         noise = self.predictor(x / (1 - t), (t / (1 - t)).flatten(), context)
         return (noise - x) / (1 - t)
 
@@ -81,16 +83,20 @@ class EpsModel(comfy.model_base.BaseModel):
 class FlowModel(comfy.model_base.BaseModel):
     """A model that predicts the velocity as FLUX does, with sigmas under 1."""
 
-    def __init__(self, config: _Config) -> None:
+    def __init__(self, config: _Config, first_t: float, shift: float) -> None:
         super().__init__(config, comfy.model_base.ModelType.FLOW)
         self.model_sampling = _FlowSampling()
-        self.model_sampling.set_parameters(shift=SHIFT)
+        self.model_sampling.first_t = first_t
+        self.model_sampling.set_parameters(shift=shift)
 
 
-def pixel_model(predictor: NoisePredictor, kind: str) -> comfy.model_patcher.ModelPatcher:
+def pixel_model(
+    predictor: NoisePredictor, kind: str, first_t: float = FIRST_T, shift: float = SHIFT
+) -> comfy.model_patcher.ModelPatcher:
+    """`kind` is "flow" or "eps"."""
     config = _Config({"disable_unet_model_creation": True})
-    model = FlowModel(config) if kind == "flow" else EpsModel(config)
-    model.diffusion_model = _Network(predictor, kind).requires_grad_(False)
+    model = FlowModel(config, first_t, shift) if kind == "flow" else EpsModel(config)
+    model.diffusion_model = _Network(predictor, kind, first_t).requires_grad_(False)
     devices = comfy.model_management
     return comfy.model_patcher.ModelPatcher(
         model, devices.get_torch_device(), devices.unet_offload_device()

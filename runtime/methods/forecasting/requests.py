@@ -44,13 +44,21 @@ class GuiderHistory:
     offsets: deque[tuple[float, Answers]] = field(default_factory=lambda: deque(maxlen=2))
     _mixes: list[GuiderMix] = field(default_factory=list)
     _batches: list[Hashable] | None = None
+    # Perp-Neg weighs the answers by what they hold, which shows at the second real evaluation.
+    # Such a mix jumps on forecasts, with no change in what is asked.
+    _is_moving: bool = False
 
-    def is_new(self, batches: list[Hashable], mix: GuiderMix | None) -> bool:
+    def is_new(self, batches: list[Hashable], mix: GuiderMix | None, is_real: bool) -> bool:
         """Tells whether the model is asked something else than on the evaluation before."""
         is_first, mixes = self._batches is None, self._mixes[-2:]
         is_other = batches != self._batches or any(each.is_still for each in mixes[-1:])
         self._batches, self._mixes = batches, [*([] if is_other else mixes), *filter(None, [mix])]
-        return not is_first and (is_other or bool(mix and mixes and mix.has_jumped(mixes)))
+        if is_other or mix is None or not mixes:
+            return is_other and not is_first
+        has_jumped = (mix.has_rest or not self._is_moving) and mix.has_jumped(mixes)
+        if is_real and len(self.offsets) == 1:
+            self._is_moving = not mix.equals(mixes[-1])
+        return has_jumped
 
     def forecast(self, batch: Hashable, time: float, guided: torch.Tensor) -> list[torch.Tensor]:
         """Returns each conditioning's forecast, or none for a batch that has to be computed."""
@@ -190,7 +198,7 @@ class GuidedEvaluation:
         if listed and not history.is_hidden:
             self._mix = mix = GuiderMix.fitted(x, scale, listed, prediction)
             self._rest = prediction - mix.applied(x, scale, listed) if mix.has_rest else 0.0
-        if has_changed := history.is_new(list(answers), self._mix):
+        if has_changed := history.is_new(list(answers), self._mix, is_real):
             history.offsets.clear()
         if is_real or self._fresh:
             self._keep_offsets(time, answers, denoised)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ....cache_backends.auto.default import default_policy
+from ....cache_backends.auto.placement import placed
 from ....cache_backends.auto.policy import EvaluationSchedule, StepPolicy
 from ....cache_backends.decision import Decision, Reason
 from ....cache_backends.learning.records import Recipe
@@ -51,7 +52,7 @@ def _plans(planning: _Planning, budget: int) -> tuple[EvaluationPlan, Evaluation
     try:
         with np.errstate(all="ignore"):
             planner = planning.planner()
-            plan = planner.plan(budget)
+            plan = planner.plan(planner.chosen(budget))
             if all(np.isfinite(mix).all() for mix in plan.mixes):
                 return plan, planner.with_more(plan)
     except (ValueError, IndexError, ArithmeticError):
@@ -81,7 +82,7 @@ def policy_for(job: SamplingJob, recipe: Recipe, entry: StoredEntry | None) -> S
     ):
         raise DoesNotFit("its profile is of another job")
     if entry is None or response is None:
-        return default_policy(schedule, response, budget, job.mask, recipe.kind == "shorter")
+        return default_policy(schedule, response, placed(schedule, budget), job.mask)
     plan, more = _plans(_Planning.of(job, entry), budget)
     hard = HardPlan(more, recipe.more_above) if more and recipe.more_above is not None else None
     return ProfilePolicy(plan, schedule, response, bands_of(job), job.mask, entry.changes, hard)

@@ -16,7 +16,7 @@ def test_it_keeps_to_its_budget(model, steps, speedup, real):
     result = sample(auto_cache(model, speedup), steps)
     assert result.blocks == result.run["blocks_run"] == real * DEPTH
     assert len(result.reused_steps) == steps - real
-    assert {0, steps - 1}.isdisjoint(result.reused_steps)
+    assert 0 not in result.reused_steps
     assert "Warning" not in result.message
 
 
@@ -43,7 +43,7 @@ def test_it_holds_back_on_few_steps_and_says_so(flux):
         and not sample(auto_cache(flux), 7).reused_steps
     )
     assert "With a profile" not in sample(auto_cache(flux, 2, "missing"), 4).message
-    assert len(eight.reused_steps) == 2
+    assert len(eight.reused_steps) == 4
     assert "Warning: it held back" in eight.message
 
 

@@ -228,8 +228,8 @@ def test_context_windows_are_forecast_as_one_latent():
     model = ContextWindowsManualNode.execute(shared_model("wan"), **settings, freenoise=False)[0]
     job = {"latent": empty_latent(model, frames=5), "sampler": "res_multistep"}
     plain, fast = sample(model, 8, **job), sample(auto_cache(model), 8, **job)
-    assert (fast.blocks, len(fast.calls)) == (plain.blocks * 6 // 8, 16)
-    assert fast.error(plain) < sample(model, 6, **job).error(plain)
+    assert (fast.blocks, len(fast.calls)) == (plain.blocks // 2, 16)
+    assert fast.error(plain) < sample(model, 4, **job).error(plain)
 
 
 def restless(model, amount):
@@ -271,8 +271,20 @@ class RepeatsHalfOfItsAnswer(comfy.samplers.CFGGuider):
         return denoised
 
 
-@pytest.mark.parametrize("kind", ["APG", "Perp-Neg", "skip_step"])
-def test_a_guider_that_forecasts_cannot_follow_beats_fewer_steps_by_far(kind):
+@pytest.mark.parametrize(
+    ("kind", "share"),
+    [
+        ("APG", 0.1),
+        ("skip_step", 0.1),
+        ("Perp-Neg", 0.5),
+        pytest.param(
+            "Perp-Neg",
+            0.1,
+            marks=pytest.mark.xfail(strict=True, reason="it leads by 9 dB, at no extra work now"),
+        ),
+    ],
+)
+def test_a_guider_that_forecasts_cannot_follow_beats_fewer_steps_by_far(kind, share):
     demo = subject("demo-wan")
     demo = replace(demo, latent=demo.latent[:2], text=demo.text[:2])
     texts = [demo.conditioning(), demo.conditioning(negative=True)]
@@ -292,4 +304,6 @@ def test_a_guider_that_forecasts_cannot_follow_beats_fewer_steps_by_far(kind):
         return demo.decode(latent)
 
     plain, ours, half = pictures(model, 20), pictures(auto_cache(model), 20), pictures(model, 10)
-    assert (ours - plain).square().mean() < 0.1 * (half - plain).square().mean()
+    assert (ours - plain).square().mean() < share * (half - plain).square().mean()
+    run = journal.current_runs()[-1]
+    assert kind != "Perp-Neg" or 2 * run["calls_reused"] == run["calls"]

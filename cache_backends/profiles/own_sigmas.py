@@ -13,14 +13,14 @@ forecast. So other nodes still run once for each of the sampler's evaluations.
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from ..auto.debt import weighted_sum
+from ..auto.policy import EvaluationSchedule, Request, StepPolicy
 from ..decision import Decision
-from .debt import weighted_sum
-from .policy import EvaluationSchedule, Request, StepPolicy
 
 POINTS = 3
 
@@ -67,7 +67,7 @@ def refined(own: EvaluationSchedule, response: np.ndarray, extra: Sequence[float
     rows = (scales[:, None] * weights / own.scales) @ response[:, :-1]
     wide = np.zeros((len(response), len(positions) + 1, len(positions)))
     wide[..., positions % 1 == 0] = np.concatenate([rows, response[:, -1:]], axis=1)
-    schedule = EvaluationSchedule(times * scales, scales, ranks=positions)
+    schedule = replace(own, sigmas=times * scales, scales=scales)
     return Refinement(own, schedule, wide, positions, weights)
 
 

@@ -7,6 +7,7 @@ does not make sampling itself any harder.
 """
 
 import math
+from typing import Any
 
 import torch
 
@@ -32,3 +33,11 @@ def sensitive(pictures: torch.Tensor) -> torch.Tensor:
     strength = STRENGTH * 10 ** (SPREAD_DB * phase.sin() / 20)
     texture = TEXTURE.to(pictures.device)[(pictures * (LEVELS - 1)).round().long()]
     return (0.25 + pictures / 2 + strength * texture).clamp(0, 1)
+
+
+class SensitiveAutoencoder:
+    def __init__(self, own: Any) -> None:
+        self.encode, self._decode = own.encode, own.decode
+
+    def decode(self, latent: torch.Tensor) -> torch.Tensor:
+        return sensitive(self._decode(latent))
