@@ -37,8 +37,8 @@ class SpeedUp(io.ComfyNode):
                     default="",
                     optional=True,
                     advanced=True,
-                    tooltip="Filled in by itself, so that a saved picture or workflow samples the "
-                    "same way on another machine. Over the API, send back a run's plan to pin it.",
+                    tooltip="What it has learned, for another machine to start from. The node's "
+                    "Put into plan button fills it in. Over the API, send back a run's plan.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="The model, which now samples faster.")],
@@ -46,14 +46,13 @@ class SpeedUp(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: object) -> str:
-        publishing.carry_cached_stages()  # ComfyUI asks for fingerprints before it runs any node.
+        publishing.watch_the_queue()  # ComfyUI asks for fingerprints before it runs any node.
         return ""
 
     @classmethod
     def execute(
         cls, model: ModelPatcher, vae: VAE, fidelity: float = SpeedUpConfig.fidelity, plan: str = ""
     ) -> io.NodeOutput:
-        plan = getattr(plan, "given", plan)  # The queue's own plan may be in the prompt by now.
         config, is_pinned = SpeedUpConfig(fidelity), plan.lstrip().startswith(plans.PINNED)
         method = SpeedUpMethod(config, vae, weights_of(model), plans.parts_in(plan), is_pinned)
         return io.NodeOutput(with_cache(model, method))

@@ -3,12 +3,12 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { holdsSampler, speedUpWorkflow } from "./command.js";
 import { completeIfReplacement, noteIfMissing, replacementMenu } from "./old_workflows.js";
-import { Panel } from "./panel.js";
+import { Panel, panels } from "./panel.js";
 import { profileMenu, refreshProfiles } from "./profiles.js";
 import { titleOf } from "./prompt.js";
 import { activeTab, noteQueueing, post, queueOf } from "./queues.js";
 import { addRun, addSteps, resultIn, resultsOf, setReport, setTally } from "./results.js";
-import { SPEED_UP, queueGivenPlan } from "./speed_up.js";
+import { SPEED_UP } from "./speed_up.js";
 import { noteEntering, viewsByNode } from "./views.js";
 
 const SHOWS = {
@@ -31,7 +31,6 @@ const DISPLACED = "The sampler ran without this node: a later node took its plac
 const LOST = "The connection to ComfyUI was lost before the end.";
 const CHECK_MS = 400; // the page has no event for every edit, or for a switch of tabs
 
-const panels = new WeakMap();
 let shown = new Set(); // the panels that hold a result
 let latestQueue = null;
 let lastLook = "";
@@ -97,8 +96,8 @@ function showRun(queue, message) {
 
 /** No event proves nothing, so the server is asked for the runs that this page missed. */
 async function finish(queue, { prompt_id }) {
-  const { runs, unused } = await post(`queue/${prompt_id}`, queue.prompt);
-  queue.hasEnded = true;
+  const { runs, unused, plan } = await post(`queue/${prompt_id}`, queue.prompt);
+  Object.assign(queue, { hasEnded: true, plan });
   if (runs.length > (queue.heard ?? 0)) {
     for (const { nodes } of runs) for (const id of nodes) resultIn(queue, id).runs = [];
     for (const message of runs) showRun(queue, message);
@@ -157,7 +156,6 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
     if (node.comfyClass === "SlipstreamAutoCache") refreshProfiles();
-    if (node.comfyClass === SPEED_UP) queueGivenPlan(node);
     completeIfReplacement(node, () => panels.get(node)?.mount()).catch((error) => console.warn("Slipstream could not complete a replacement", error));
   },
   loadedGraphNode(node) {

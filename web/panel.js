@@ -5,10 +5,10 @@ import { chartScale, logLine, runChart } from "./chart.js";
 import { fidelityCurve } from "./curve.js";
 import { element } from "./dom.js";
 import { REPLACED } from "./old_workflows.js";
-import { titleOf } from "./prompt.js";
+import { allPaths, idOf, titleOf } from "./prompt.js";
 import { activeTab } from "./queues.js";
 import { isFinished, resultsOf } from "./results.js";
-import { SPEED_UP, forgetButton, storedCurves } from "./speed_up.js";
+import { SPEED_UP, buttons, storedCurves } from "./speed_up.js";
 import { queueBar } from "./stages.js";
 import { wipe } from "./wipe.js";
 import { duration } from "./wording.js";
@@ -17,6 +17,7 @@ import { duration } from "./wording.js";
 const ROOM = { report: [520, 520], chart: [460, 290], fidelity: [460, 430], learning: [460, 330], [SPEED_UP]: [460, 350], other: [380, 150] };
 const LEAST_HEIGHT = 40;
 const wipes = new WeakMap(); // by file. A picture that the page holds outlives ComfyUI's temp folder.
+export const panels = new WeakMap(); // by node
 let panelsMade = 0;
 
 const note = (text) => element("div", "slipstream-note", text);
@@ -117,11 +118,15 @@ export class Panel {
     storedCurves(this.node).then(showCurves);
   }
 
-  forgotten() {
+  /** A button of one Speed Up acts on all of the workflow's. */
+  changed(isForgotten) {
     const results = resultsOf(activeTab());
-    for (const id of [...results.keys()]) if (id.split(":").at(-1) === String(this.node.id)) results.delete(id);
-    this.stored = [];
-    this.show([]);
+    for (const path of allPaths().filter((each) => each.at(-1).type === SPEED_UP)) {
+      const panel = panels.get(path.at(-1));
+      if (isForgotten) results.delete(idOf(path));
+      if (isForgotten) [panel.stored, panel.views] = [[], []];
+      panel.show(panel.views);
+    }
   }
 
   /** A node has several views where several instances of its subgraph have run. */
@@ -129,9 +134,10 @@ export class Panel {
     this.views = views;
     const content = views.length ? views.flatMap((view) => section(view, this.shows)) : [note("Queue the workflow to see the result here."), ...this.stored];
     const replaced = this.node.properties?.[REPLACED];
-    const forget = this.node.comfyClass === SPEED_UP && forgetButton(this.node, () => this.forgotten());
+    const finished = views.find(({ runs }) => runs.some(isFinished))?.queue;
+    const row = this.node.comfyClass === SPEED_UP && buttons(this.node, finished, (isForgotten) => this.changed(isForgotten));
     const { scrollTop } = this.root;
-    this.root.replaceChildren(...[replaced && note(replaced), ...content, forget].filter(Boolean));
+    this.root.replaceChildren(...[replaced && note(replaced), ...content, row].filter(Boolean));
     this.root.scrollTop = scrollTop;
   }
 }

@@ -64,10 +64,7 @@ export function wouldQueue() {
       inputs[name] = typeof widget.value === "object" ? JSON.stringify(widget.value) : widget.value;
       controls[name] = controlOf(widget) ?? controls[name];
     };
-    for (const widget of node.widgets ?? []) {
-      const isResult = widget.name === "plan" && node.type === "SlipstreamSpeedUp" && !String(widget.value).startsWith("pinned:");
-      if (widget.options?.serialize !== false && !isResult) take(widget.name, widget);
-    }
+    for (const widget of node.widgets ?? []) if (widget.options?.serialize !== false) take(widget.name, widget);
     node.inputs.forEach(({ name }, slot) => {
       const { link, widget } = sourceOf(path, slot);
       if (link) [inputs[name], controls[name]] = [link, undefined];

@@ -1,5 +1,5 @@
 // Decides what each node's panel shows, and whether its result is still that of the workflow on show.
-import { allPaths, changes, idOf, isOff, pathOf, titleOf, wouldQueue } from "./prompt.js";
+import { allPaths, changes, idOf, isOff, pathOf, rootGraph, titleOf, wouldQueue } from "./prompt.js";
 import { activeTab } from "./queues.js";
 import { isFinished, resultsOf } from "./results.js";
 import { keepPlan } from "./speed_up.js";
@@ -43,8 +43,9 @@ export function viewsByNode(latestQueue) {
   for (const [id, result] of results) {
     const node = pathOf(id).at(-1);
     if (!node || result.queue.workflow.id !== node.graph.rootGraph.id || node.comfyClass !== result.queue.prompt[id]?.class_type) continue;
-    keepPlan(node, result.runs);
+    keepPlan(result.queue);
     found.set(node, [...(found.get(node) ?? []), viewOf(id, result, now, latestQueue)]);
   }
+  if (latestQueue?.tab === activeTab() && latestQueue.workflow.id === rootGraph().id) keepPlan(latestQueue);
   return new Map([...found].map(([node, views]) => [node, ofOpenedInstance(views)]));
 }

@@ -1,116 +1,114 @@
-"""Turns a model's scores into what each way of sampling would keep, and picks the cheapest."""
+"""Turns a model's scores and recent runs into what each way of sampling would keep.
+
+Only a check gives a run's dB, but every run shows how far its forecasts missed. So one regression
+predicts the misses, from all runs. A second one predicts the dB from the misses, from the scores.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from statistics import fmean
 
 import numpy as np
 
-from .records import FastKind, Job, Score, Sketch, Trial
-from .regression import Prediction, Regression, priors
+from .records import FastRun, Score, Settings
+from .regression import Design, Prior, distances, likeness, predicted, priors
 
-# One picture in ten may be under the fidelity. It aims a little lower, since the cheapest of many
-# estimates tends to be a lucky one.
-SHARE_UNDER = 0.07
-LEAST_DETAIL = 0.9
-SURPRISE = 2.0  # A result that is this many scales from its median was not expected.
 DECIBELS = (10, 60)  # Unrelated pictures score the first, and rounding to bytes costs the second.
 NO_LOSS = 0.02  # A loss of detail under this is noise.
-
-# Each result is taken on a scale on which its scatter is about the same at any level.
-RESULTS: dict[str, Callable[[Score], Sequence[float]]] = {
-    "decibels": lambda s: np.clip(s.decibels, *DECIBELS).tolist(),
-    "detail": lambda s: [] if s.detail is None else [math.log(max(1 - s.detail, NO_LOSS))],
-    "difficulty": lambda s: [] if s.difficulty is None else [s.difficulty],
-}
+NEAR_BUDGET = math.log(1.5)
 
 
-def budgets_for(count: int, least: int = 2) -> range:
-    """Beyond three quarters of a long run, little is saved and no trial is affordable."""
-    return range(max(2, least), min(count, max(12, count * 3 // 4 + 1)))
+def forecast_decibels(misses: Sequence[tuple[float, float, float]], share: float) -> float | None:
+    """Returns how small a run's error is by its own account, in dB from an arbitrary zero.
+
+    Each miss comes with the times at the ends of its gap. The run computed this `share`.
+    """
+    square = (1 - share) * sum((miss * (a**2 - b**2) / 2) ** 2 for miss, a, b in misses)
+    return round(min(max(-10 * math.log10(square), -100), 200), 2) if square > 0 else None
 
 
-def rows_of(result: str, scores: Sequence[Score]) -> tuple[list[Trial], list[float]]:
-    """Gives each picture of a batch a row of its own."""
-    rows = [
-        (
-            score.model_copy(update={"picture": f"{score.picture} {index}"}) if index else score,
-            value,
-        )
-        for score in scores
-        for index, value in enumerate(RESULTS[result](score))
-    ]
-    return [trial for trial, _ in rows], [value for _, value in rows]
+def observations(runs: Sequence[FastRun]) -> tuple[Design, dict[str, np.ndarray]]:
+    """Gives each picture of a batch a row. A result that a run does not have is NaN."""
+    rows, results = [], []
+    for run in runs:
+        score = run if isinstance(run, Score) else None
+        # On this scale, detail scatters about as much at any level.
+        loss = math.log(max(1 - score.detail, NO_LOSS)) if score and score.detail else None
+        for index, decibels in enumerate(score.decibels if score else [None]):
+            name = {"picture": f"{run.picture} {index}"}
+            rows.append(run.model_copy(update=name) if index else run)
+            results.append((run.forecast_db, decibels, loss))
+    forecasts, decibels_, losses = np.array(results, float).T
+    found = {"forecasts": forecasts, "decibels": decibels_.clip(*DECIBELS), "detail": losses}
+    return Design(rows), found
 
 
-def predicted(result: str, scores: Sequence[Score], trials: Sequence[Trial]) -> Prediction:
-    return Regression(priors()[result]).fit(*rows_of(result, scores)).predict(trials)
-
-
-def surprise(result: str, scores: Sequence[Score], new: Sequence[Score]) -> float:
-    """Returns by how many scales the `new` results lie over what `scores` led it to expect."""
-    trials, values = rows_of(result, new)
-    if not trials:
-        return 0.0
-    expected = predicted(result, scores, trials)
-    return float(np.mean((values - expected.median) / expected.scale))
+def add_forecasts(design: Design, forecasts: np.ndarray, prior: Prior) -> np.ndarray:
+    """Gives the design each run's misses, known or predicted. Returns the doubt about them."""
+    expected = predicted(prior, design, forecasts)
+    can_have = design.features["holding"] == 0
+    design.add_forecasts((expected.median - design.mean(prior)) * can_have)
+    return expected.scale * can_have
 
 
 @dataclass(frozen=True)
 class Estimate:
-    kind: FastKind
     evaluations: int
     median: float
-    fifth: float  # Four pictures in five keep this.
-    tenth_percentile: float
-    detail: float
+    safe: float  # Only the share that was asked for stays under these dB.
+    detail: float  # Only that share keeps less detail than this.
 
 
-class Chooser:
-    def __init__(
-        self, scores: Sequence[Score], job: Job, prompt: Sketch, learned_from: int
-    ) -> None:
-        """`learned_from` counts the pictures in the profile that fits the job."""
-        self.job, self._prompt, self._learned_from = job, prompt, learned_from
-        own = [each for each in scores if each.job.model == job.model]
-        # A latent's dB are on another scale, so they count only where no picture could be scored.
-        on_latent = {each.on_latent for each in own if each.job.extras == job.extras} == {True}
-        own = [each for each in own if each.on_latent == on_latent]
-        halves, plains = ([s for s in own if s.against_half == flag] for flag in (True, False))
-        # Two fast runs may be off alike, which only a plain run shows.
-        self.trusts_half = not halves or surprise("decibels", halves, plains) > -SURPRISE
-        self.scores = own if self.trusts_half else plains
-
-    def trial(self, kind: FastKind, evaluations: int) -> Trial:
-        return Trial(
-            job=self.job,
-            prompt=self._prompt,
-            picture="",
-            kind=kind,
-            evaluations=evaluations,
-            learned_from=self._learned_from * (kind == "profile"),
-        )
-
-    def has_scored(self, kind: FastKind) -> bool:
-        return any((s.kind, s.job.adds_noise) == (kind, self.job.adds_noise) for s in self.scores)
-
-    def estimates(self, options: Sequence[tuple[FastKind, int]]) -> list[Estimate]:
-        if not options:
-            return []
-        trials = [self.trial(*option) for option in options]
-        decibels = predicted("decibels", self.scores, trials)
-        figures = [
-            decibels.quantile(share).clip(max=DECIBELS[1])
-            for share in (0.5, 2.5 * SHARE_UNDER, SHARE_UNDER)
-        ]
-        figures.append(1 - np.exp(predicted("detail", self.scores, trials).median))
-        rows = zip(options, np.transpose(figures).tolist(), strict=True)
-        return [Estimate(*option, *row) for option, row in rows]
+def estimates(
+    known: Sequence[FastRun], runs: Sequence[FastRun], share_under: float = 0.1
+) -> list[Estimate]:
+    """`known` holds scores and unchecked runs. `runs` may be finished, or only thought of."""
+    if not runs:
+        return []
+    design, results = observations([*known, *runs])
+    doubt = add_forecasts(design, results["forecasts"], priors()["forecasts"])
+    decibels, loss = (predicted(priors()[n], design, results[n]) for n in ("decibels", "detail"))
+    doubt *= priors()["decibels"].weights["forecasts"]
+    decibels = replace(decibels, scale=np.hypot(decibels.scale, doubt))
+    safe, detail = decibels.quantile(share_under), 1 - np.exp(loss.quantile(1 - share_under))
+    figures = np.array([decibels.median, safe, detail]).clip(max=DECIBELS[1])
+    rows = zip(runs, figures.T[-len(runs) :].tolist(), strict=True)
+    return [Estimate(run.evaluations, *row) for run, row in rows]
 
 
-def cheapest(
-    estimates: Sequence[Estimate], target: float, guards_detail: bool, by: str = "tenth_percentile"
-) -> Estimate | None:
-    good = [each for each in estimates if getattr(each, by) >= target]
-    good = [each for each in good if each.detail >= LEAST_DETAIL or not guards_detail]
-    return min(good, key=lambda each: (each.evaluations, -getattr(each, by)), default=None)
+def falls_short(own: Sequence[Score], others: Sequence[Score]) -> bool:
+    """Tells whether scores are, on average, under what the others take to be safe."""
+    runs = [each.unscored() for each in own]
+    pairs = zip(own, estimates(others, runs), strict=True)
+    return sum(fmean(score.decibels) - estimate.safe for score, estimate in pairs) < 0
+
+
+def paired_loss(scores: Sequence[Score], budget: int) -> float:
+    """Returns by how many dB a profile was under the default policy on the same pictures.
+
+    Only runs of one budget are a pair, and only those near `budget` count.
+    """
+    own = [each for each in scores if abs(math.log(each.evaluations / budget)) < NEAR_BUDGET]
+    losses = [
+        fmean(rival.decibels) - fmean(each.decibels)
+        for each, rival in product(own, own)
+        if (each.kind, rival.kind) == ("profile", "default")
+        if (each.picture, each.evaluations) == (rival.picture, rival.evaluations)
+    ]
+    return fmean(losses or [0])
+
+
+def comparable(scores: Sequence[Score], settings: Settings) -> list[Score]:
+    """A latent's dB are on another scale, so they count only where no picture could be scored."""
+    own = [each for each in scores if each.settings.model == settings.model]
+    return [each for each in own if not each.on_latent] or own
+
+
+def near(settings: Settings, scores: Sequence[Score]) -> list[Score]:
+    """Returns the scores that share at least half of these settings' own effects."""
+    squares = distances([settings, *(each.settings for each in scores)])
+    shares = likeness(priors()["decibels"], squares)[0, 1:]
+    pairs = zip(scores, shares, strict=True)
+    return [each for each, share in pairs if share >= 0.5 and each.settings.model == settings.model]

@@ -1,4 +1,8 @@
-"""Turns the JSON of version 1 of a profile, of Speed Up's file and of a plan into version 2."""
+"""Turns the JSON of an older profile, Speed Up's file or plan into today's, by way of version 2.
+
+A picture that followed a profile repeats exactly. The default policy has changed, so a picture
+that followed it becomes the plain one, and a pin gets a quarter more evaluations.
+"""
 
 import json
 import math
@@ -10,12 +14,75 @@ from pydantic import TypeAdapter
 
 from ..profiles.profile import Conditions
 from ..profiles.stored import StoredEntry
-from .records import SKETCH_SIZE, Job
+from .learned import MOST_PICTURES, MOST_SCORES
+from .records import SCORED_PICTURES, SKETCH_SIZE, Fingerprint, Settings
 
 Json = dict[str, Any]
+NEVER = 1000.0  # No run misses by this many dB more than expected.
 
 
 def profile(old: Json) -> Json:
+    return _learned(_profile_2(old) if old["version"] == 1 else old)
+
+
+def store(old: Json) -> Json:
+    return {"weights": old["weights"]} | _learned(_store_2(old) if old["version"] == 1 else old)
+
+
+def plan(old: Json) -> Json:
+    parts = map(_part_2, old["stages"]) if old["version"] == 1 else old["parts"]
+    return {"parts": [_part(each) for each in parts]}
+
+
+def fingerprint_1(run: str, settings: Settings, target: float) -> Fingerprint:
+    """A carried plan of version 1 holds for the `run` of this hash, or with none for all."""
+    named = f"{settings.sampler} {settings.evaluations} {settings.start:.1f} {settings.cfg:.1f}"
+    return Fingerprint(exact=f"{run} {named} {target:.0f}", sketch=(0.0,) * SKETCH_SIZE)
+
+
+def _learned(old: Json) -> Json:
+    scores = [
+        each | {"settings": each["job"], "decibels": each["decibels"][:SCORED_PICTURES]}
+        for each in old.get("scores", ())
+        if each["kind"] != "shorter"
+    ]
+    pictures = [
+        {
+            "fingerprint": {"exact": p["key"], "sketch": np.add(p["prompt"], p["image"]).tolist()},
+            "recipe": _recipe(p["recipe"], p["job"]["evaluations"], is_pin=False),
+        }
+        for p in old.get("pictures", ())[-MOST_PICTURES:]
+    ]
+    entries = old.get("entries", [])
+    return {"entries": entries, "scores": scores[-MOST_SCORES:], "pictures": pictures}
+
+
+def _part(old: Json) -> Json:
+    part: Json = {"weights": old["weights"], "pins": [], **_learned(old)}
+    for pin in old.get("pins", ()):
+        count = len(pin["conditions"]["times"])
+        part["pins"].append(pin | {"recipe": _recipe(pin["recipe"], count, is_pin=True)})
+        if (run := pin.get("binds")) is not None:
+            known_by = fingerprint_1(run, _settings(pin["conditions"]), pin["target"])
+            recipe = _recipe(pin["recipe"], count, is_pin=not run)
+            part["pictures"].append({"fingerprint": known_by.model_dump(), "recipe": recipe})
+    return part
+
+
+def _recipe(old: Json, count: int, is_pin: bool) -> Json:
+    if old["kind"] == "profile":  # `more_above` also selects the planner's former positions.
+        return old | {"more_above": NEVER if old.get("more_above") is None else old["more_above"]}
+    evaluations = math.ceil(1.25 * old["evaluations"])
+    if is_pin and evaluations < count:
+        return {"kind": "default", "evaluations": evaluations}
+    return {"kind": "plain", "evaluations": count}
+
+
+def _settings(conditions: Json) -> Settings:
+    return Settings.of(TypeAdapter(Conditions).validate_json(json.dumps(conditions)), size=0.0)
+
+
+def _profile_2(old: Json) -> Json:
     scores: list[Json] = []
     for entry in old["entries"]:
         learned_from = 0
@@ -31,7 +98,7 @@ def profile(old: Json) -> Json:
     return {"entries": old["entries"], "scores": scores}
 
 
-def store(old: Json) -> Json:
+def _store_2(old: Json) -> Json:
     scores = [
         _score(lesson, each["kind"], each["evaluations"], map(_rounded, each["decibels"]), number)
         for lesson in old["lessons"]
@@ -42,18 +109,14 @@ def store(old: Json) -> Json:
     return {"weights": old["weights"], "entries": entries, "scores": scores}
 
 
-def plan(old: Json) -> Json:
-    return {"parts": [_part(stage) for stage in old["stages"]]}
-
-
-def _part(stage: Json) -> Json:
+def _part_2(stage: Json) -> Json:
     lesson, recipe = stage["lesson"], {name: stage[name] for name in ("kind", "evaluations")}
     if stage["kind"] == "profile":
         entry = StoredEntry.model_validate_json(json.dumps(lesson["profile"]))
         recipe |= {"entry": entry.name, "more_above": _more_above(stage, entry)}
     pin = {name: stage[name] for name in ("fidelity", "target")}
     pin |= {"conditions": lesson["conditions"], "recipe": recipe, "binds": stage["run"] or ""}
-    return store({"weights": stage["weights"], "lessons": [lesson]}) | {"pins": [pin]}
+    return _store_2({"weights": stage["weights"], "lessons": [lesson]}) | {"pins": [pin]}
 
 
 def _more_above(stage: Json, entry: StoredEntry) -> float:
@@ -74,16 +137,13 @@ def _more_above(stage: Json, entry: StoredEntry) -> float:
 
 
 def _score(holder: Json, kind: str, evaluations: int, decibels: Any, number: int) -> Json:
-    """Version 1 kept no prompt, size or extras, so the first picture of any job is audited."""
-    conditions = TypeAdapter(Conditions).validate_json(json.dumps(holder["conditions"]))
+    conditions = holder["conditions"]
     return {
-        "job": Job.of(conditions, size=0.0, extras="").model_dump(),
-        "prompt": [0.0] * SKETCH_SIZE,
-        "picture": f"{conditions.steps} {conditions.times[0]} {number}",
+        "job": _settings(conditions).model_dump(),
+        "picture": f"{conditions.get('steps')} {conditions['times'][0]} {number}",
         "kind": kind,
         "evaluations": evaluations,
-        "learned_from": max(1, number) * (kind == "profile"),
-        "decibels": [round(each, 2) for each in decibels][:8],
+        "decibels": [round(each, 2) for each in decibels],
     }
 
 

@@ -1,13 +1,12 @@
-"""Predicts how a trial would turn out, from earlier ones, by a Student-t process.
+"""Predicts how a fast run would turn out, from earlier ones, by a Student-t process.
 
-A trial's result y, such as its dB, is
+A run's result y, such as its dB, is
 
     y = w . features + the sum of independent effects.
 
-The features say how results go with the budget on most models. Each effect is shared by some
-trials: by all on one model, by those of alike jobs, of one prompt, of one picture. So seeds of one
-prompt say little of the next prompt, and a job borrows from its neighbours. With K the covariance
-that the effects give to n known results, r their residuals, and k their covariance with a new one,
+The features say how results go with the budget on most models. Each effect is shared by some runs:
+by all on one model, by those of near settings, by those of one picture. With K the covariance that
+the effects give to n known results, r their residuals, and k their covariance with a new one,
 
     median = w . features + k' K^-1 r
     scale^2 = (variance - k' K^-1 k) * (freedom + r' K^-1 r) / (freedom + n),
@@ -18,27 +17,22 @@ The last factor widens every margin on a model whose results scatter more than m
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import compress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from .records import SKETCH_TOLERANCE, Job, Picture, Score, Trial
-
-OfAJob = TypeVar("OfAJob", Score, Picture)
+from .records import FastRun, Settings
 
 PRIORS_FILE = Path(__file__).with_name("priors.json")
-WIDER, ODDS = 2.5, 3  # It widens two effects so much, if the results are so much likelier then.
 
 
 @dataclass(frozen=True)
 class Prior:
     weights: dict[str, float]  # It has w for each feature.
     spreads: dict[str, float]  # It has the standard deviation of each effect.
-    reaches: dict[str, float]  # Jobs that are this far apart share 1 / e of the job's effects.
+    reaches: dict[str, float]  # Settings that are this far apart share 1 / e of their effects.
     freedom: float
 
 
@@ -52,20 +46,14 @@ def _column(items: Sequence[object], name: str) -> np.ndarray:
     return np.array([getattr(each, name) for each in items])
 
 
-def _same(items: Sequence[object], name: str) -> np.ndarray:
-    return (values := _column(items, name))[:, None] == values
-
-
-def distances(jobs: Sequence[Job], others: Sequence[Job]) -> dict[str, np.ndarray]:
-    """Returns the squared distance of each job from each of the others, along each axis."""
-    found: dict[str, np.ndarray] = {}
-    for name in ("start", "middle", "end", "evaluations", "cfg", "sampler", "adds_noise"):
-        a, b = _column(jobs, name)[:, None], _column(others, name)
-        if name in ("sampler", "adds_noise"):
-            found[name] = 1.0 * (a != b)
-        else:
-            found[name] = (np.log(a / b) if name in ("evaluations", "cfg") else a - b) ** 2
-    return found
+def distances(settings: Sequence[Settings]) -> dict[str, np.ndarray]:
+    """Returns the squared distance of each pair, along each axis."""
+    names = ("start", "middle", "end", "size", "adds_noise")
+    axes = {name: _column(settings, name).astype(float) for name in names}
+    axes |= {name: np.log(_column(settings, name)) for name in ("evaluations", "cfg")}
+    squares = {name: np.subtract.outer(values, values) ** 2 for name, values in axes.items()}
+    samplers = _column(settings, "sampler")
+    return squares | {"sampler": samplers[:, None] != samplers}
 
 
 def likeness(prior: Prior, squares: dict[str, np.ndarray]) -> np.ndarray:
@@ -73,66 +61,53 @@ def likeness(prior: Prior, squares: dict[str, np.ndarray]) -> np.ndarray:
 
 
 class Design:
-    """The features of some trials, and which effects each pair of them shares."""
+    """The features of some runs, and which effects each pair of them shares."""
 
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        jobs = [each.job for each in trials]
-        budget, count = _column(trials, "evaluations"), _column(jobs, "evaluations")
-        kinds = np.where(_column(jobs, "adds_noise"), "holding", _column(trials, "kind"))
+    def __init__(self, runs: Sequence[FastRun]) -> None:
+        settings = [each.settings for each in runs]
+        budget, count = _column(runs, "evaluations"), _column(settings, "evaluations")
+        kinds = np.where(_column(settings, "adds_noise"), "holding", _column(runs, "kind"))
         x = np.log(budget / 6)
-        of_job = {
-            "span": np.log((_column(jobs, "start") - _column(jobs, "end")).clip(min=0.05)),
-            "start": _column(jobs, "start") - 1,
-            "cfg": np.log(_column(jobs, "cfg")),
-        }
+        span = np.log((_column(settings, "start") - _column(settings, "end")).clip(min=0.05))
+        cfg = np.log(_column(settings, "cfg"))
         self.features = {
-            **of_job,
-            **{f"{name} budget": values * x for name, values in of_job.items()},
+            "span": span,
+            "span budget": span * x,
+            "cfg": cfg,
+            "cfg budget": cfg * x,
             "budget squared": np.minimum(x, 1.5) ** 2,
             "skipped": np.log(1 - budget / count),
-            "young profile": (kinds == "profile") / _column(trials, "learned_from").clip(min=1),
         }
-        # Near the half run's own budget, its errors hide those of its own kind and add to others'.
-        near_half = _column(trials, "against_half") * np.minimum(2 * budget / count, 1) ** 4
-        for kind in ("profile", "default", "shorter", "holding"):
+        for kind in ("profile", "default", "holding"):
             terms = {kind: 1.0, f"{kind} budget": x, f"{kind} share": np.log(3 * budget / count)}
-            terms[f"{kind} near half"] = near_half
             self.features |= {name: (kinds == kind) * term for name, term in terms.items()}
-        prompts, size = _column(trials, "prompt"), _column(jobs, "size")
-        apart = np.linalg.norm(prompts[:, None] - prompts, axis=-1)
-        lengths = np.linalg.norm(prompts, axis=-1)
-        same_kind, slope = kinds[:, None] == kinds, np.outer(x, x)
+        same_kind = kinds[:, None] == kinds
         scale = np.outer(1 + x / 2, 1 + x / 2)  # Where pictures score less, a budget buys less too.
-        self.distances = distances(jobs, jobs)
-        self._of_model = {
-            "model": np.ones_like(slope),
-            "model scale": scale,
-            "kind": same_kind,
-            "kind slope": same_kind * slope,
-            "extras": _same(jobs, "extras") * np.exp(-(np.subtract.outer(size, size) ** 2)),
-            "prompt": apart <= SKETCH_TOLERANCE * np.minimum.outer(lengths, lengths),
-            "picture": _same(trials, "picture"),
-            "trial": np.eye(len(trials)),
-            # At a high cfg, a small error turns some pictures into quite other ones.
-            "guided trial": np.diag(of_job["cfg"]),
+        pictures = np.unique(_column(runs, "picture"), return_inverse=True)[1]
+        self.distances = distances(settings)
+        self.of_model = {
+            "model": scale,
+            "picture": pictures[:, None] == pictures,
+            "run": np.eye(len(runs)),
         }
-        self._of_job = {
-            "job": scale,
-            "job slope": slope,
-            "job kind": same_kind,
-            "job curve": same_kind * np.exp(-4 * np.subtract.outer(x, x) ** 2),
+        self.of_settings = {
+            "settings": scale,
+            "settings curve": same_kind * np.exp(-4 * np.subtract.outer(x, x) ** 2),
         }
-        self.effects = [*self._of_model, *self._of_job]
+
+    def add_forecasts(self, leads: np.ndarray) -> None:
+        """`leads` says by how many dB each run's forecasts were better than on most models."""
+        self.features["forecasts"] = leads
 
     def mean(self, prior: Prior) -> np.ndarray:
-        return np.sum([prior.weights[name] * each for name, each in self.features.items()], 0)
+        return np.sum([weight * self.features[name] for name, weight in prior.weights.items()], 0)
 
     def covariance(self, prior: Prior) -> np.ndarray:
-        of_model, of_job = (
+        of_model, of_settings = (
             sum(prior.spreads[name] ** 2 * shared for name, shared in effects.items())
-            for effects in (self._of_model, self._of_job)
+            for effects in (self.of_model, self.of_settings)
         )
-        return of_model + of_job * likeness(prior, self.distances)
+        return of_model + of_settings * likeness(prior, self.distances)
 
 
 @dataclass(frozen=True)
@@ -147,41 +122,12 @@ class Prediction:
         return self.median + self.scale * stdtrit(self.freedom, share)
 
 
-class Regression:
-    def __init__(self, prior: Prior) -> None:
-        self._prior = prior
-        self.fit([], [])
-
-    def fit(self, trials: Sequence[Trial], results: Sequence[float]) -> "Regression":
-        self._trials, self._results = trials, np.array(results)
-        return self
-
-    def predict(self, trials: Sequence[Trial]) -> Prediction:
-        design, prior, n = Design([*self._trials, *trials]), self._prior, len(self._trials)
-        mean = design.mean(prior)
-        residuals = self._results - mean[:n]
-
-        def cost(covariance: np.ndarray) -> float:
-            """Returns twice the negative log likelihood of the known results."""
-            square = residuals @ np.linalg.solve(known := covariance[:n, :n], residuals)
-            return np.linalg.slogdet(known)[1] + (prior.freedom + n) * np.log(
-                prior.freedom + square
-            )
-
-        # A prompt, or a mask or LoRA, may matter far more than most. The results tell if one does.
-        wider = {name: WIDER * prior.spreads[name] for name in ("prompt", "extras")}
-        usual, wide = map(design.covariance, (prior, replace(prior, spreads=prior.spreads | wider)))
-        covariance = wide if cost(wide) + 2 * np.log(ODDS) < cost(usual) else usual
-        cross = covariance[:n, n:]
-        solved = np.linalg.solve(covariance[:n, :n], np.column_stack([residuals, cross]))
-        variance = covariance.diagonal()[n:] - (cross * solved[:, 1:]).sum(0)
-        variance *= (prior.freedom + residuals @ solved[:, 0]) / (prior.freedom + n)
-        median = mean[n:] + solved[:, 0] @ cross
-        return Prediction(median, np.sqrt(variance.clip(min=1e-12)), prior.freedom + n)
-
-
-def near(job: Job, records: Sequence[OfAJob]) -> list[OfAJob]:
-    """Returns the records whose jobs share at least half of this job's own effects."""
-    own = [each for each in records if each.job.model == job.model]
-    squares = distances([job], [each.job for each in own]) if own else None
-    return list(compress(own, likeness(priors()["decibels"], squares)[0] >= 0.5)) if squares else []
+def predicted(prior: Prior, design: Design, results: np.ndarray) -> Prediction:
+    """Predicts every run of the design from those whose `results` are not NaN."""
+    known, mean, covariance = ~np.isnan(results), design.mean(prior), design.covariance(prior)
+    residuals, cross, n = (results - mean)[known], covariance[known], int(known.sum())
+    solved = np.linalg.solve(cross[:, known], np.column_stack([residuals, cross]))
+    variance = covariance.diagonal() - (cross * solved[:, 1:]).sum(0)
+    variance *= (prior.freedom + residuals @ solved[:, 0]) / (prior.freedom + n)
+    scale = np.sqrt(variance.clip(min=1e-12))
+    return Prediction(mean + solved[:, 0] @ cross, scale, prior.freedom + n)

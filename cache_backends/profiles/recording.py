@@ -9,7 +9,7 @@ from ..auto.debt import weighted_sum
 from ..auto.policy import EvaluationSchedule, Request, StepPolicy
 from ..decision import Decision, Reason
 from .bands import Bands
-from .own_sigmas import is_falling, lagrange
+from .own_sigmas import lagrange
 from .policy import ProfilePolicy
 from .statistics import PathStatistics
 
@@ -73,11 +73,8 @@ class Recorder:
 
     def statistics(
         self, trials: list["Recorder"], pictures: int, roughness: np.ndarray | None
-    ) -> PathStatistics | None:
-        """Takes this run as the path. Gives None if it has gaps that cannot be interpolated."""
-        times, is_whole = np.array([each.time for each in self.samples]), self._is_whole()
-        if not is_whole and (self.changes or self.schedule.restarts or not is_falling(times)):
-            return None
+    ) -> PathStatistics:
+        """Takes this run, which must be the plain one, as the path."""
         paths = []
         for band, start in enumerate(self.samples[0].latent):
             velocities = torch.stack([sample.velocity[band] for sample in self.samples], dim=1)
@@ -86,9 +83,8 @@ class Recorder:
         shape = (3, len(self.bands), len(self.samples[0].velocity[0]))
         deviations = np.zeros((*shape, len(self.schedule)))
         for trial in trials:
-            for sample in trial.samples[
-                0 if trial.nudges else 1 : None if trial.shows_gains else 1
-            ]:
+            first, last = 0 if trial.nudges else 1, None if trial.shows_gains else 1
+            for sample in trial.samples[first:last]:
                 (ee, de, dd), energy = self._deviation(sample)
                 explained = de[:, 0] ** 2 / (ee[:, 0] + 1e-30)
                 if sample is trial.samples[0]:  # A nudge says nothing of a real error's effect.
@@ -97,14 +93,8 @@ class Recorder:
                 noise = 0 if roughness is None else 2 * roughness * energy
                 dd[:, 0] = np.maximum(dd[:, 0] - noise, explained)
                 deviations[..., sample.index] += pictures * np.stack([ee, de, dd])
-        values, none = np.array([p.shape[1] for p in paths]), np.zeros((*shape, len(times)))
-        found = PathStatistics(pictures, values, pictures * products, none, roughness)
-        if not is_whole:
-            found = found.plus_noise(-1).at_times(times, self.schedule.times).plus_noise(1)
-        return replace(found, deviations=deviations)
-
-    def _is_whole(self) -> bool:
-        return [each.index for each in self.samples] == list(range(len(self.schedule)))
+        values = np.array([path.shape[1] for path in paths])
+        return PathStatistics(pictures, values, pictures * products, deviations, roughness)
 
     def _deviation(self, own: EvaluationSample) -> tuple[np.ndarray, float]:
         """Returns e.e, d.e and d.d as (3, bands, parts), and the mean square of the detail."""

@@ -1,6 +1,6 @@
 """Lets Speed Up learn on seeds of its own, and pins the result.
 
-No measured run then depends on the runs before it, or pays for an audit.
+No measured run then depends on the runs before it, or pays for a check.
 """
 
 import copy
@@ -19,7 +19,7 @@ from .servers import Servers, Task, hash_of
 
 LEARNING, PINNED, CARRIED = "learning", "pinned:", "carried:"
 FIRST_SEED_OFFSET = 1000
-ENOUGH_CHECKS, MOST_QUEUES = 3, 8
+MOST_QUEUES = 8
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def settled(servers: Servers, prompt: Prompt, timeout: float, folder: Path) -> S
         if False in fits:
             warnings.append("Speed Up: its plan is of other settings, so a new worker must learn.")
         plan = next((each["carried_plan"] for each in reversed(reports)), plan)
-        if all(e["checked_pictures"] >= ENOUGH_CHECKS or not e["can_gain"] for e in reports):
+        if not any(each["checks_next"] for each in reports):
             break
     pinned = with_plan(prompt, plan.replace(CARRIED, PINNED)) if plan else prompt
     return Settled(pinned, plan, tuple(warnings), tuple(folders))

@@ -21,6 +21,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     instead("--rivals", action="store_true", help="measure the work for each rival's dB instead")
     instead("--speed-up", action="store_true", help="measure Speed Up's promise instead")
+    instead("--day", action="store_true", help="measure it over a day of mixed work instead")
+    instead("--replay", action="store_true", help="replay its rules on the trial tables instead")
     instead("--plot", type=Path, metavar="FILE", help="draw Speed Up against its rivals instead")
     instead("--transfer", action="store_true", help="measure a profile on other jobs instead")
     instead(
@@ -76,6 +78,10 @@ def execute(flags: argparse.Namespace) -> int:
         from ..benchmarks import soak
 
         return int(not soak.run_benchmark(find_host(flags.comfyui), flags.cpu))
+    if flags.replay:
+        from ..benchmarks.trials import replay
+
+        return int(not replay.run_benchmark(flags.rounds, flags.seed))
     from ..library import import_comfyui
 
     import_comfyui(find_host(flags.comfyui).root, flags.cpu or "cpu" in (flags.devices or ""))
@@ -93,6 +99,11 @@ def execute(flags: argparse.Namespace) -> int:
         from ..benchmarks.fidelity import transfer
 
         transfer.run_benchmark(flags.seed)
+        return 0
+    if flags.day:
+        from ..benchmarks.fidelity import day
+
+        day.run_benchmark(flags.seed)
         return 0
     if flags.plot:
         from ..benchmarks.fidelity import rivals

@@ -41,7 +41,7 @@ class Case:
         return f"{self.workflow} (weights: {self.weights})"
 
 
-REAL_CASES = [Case("flux_speed_up", "flow", ("EmptySD3LatentImage.batch_size=3",))]
+REAL_CASES = [Case("flux_speed_up", "large", ("EmptySD3LatentImage.batch_size=3",))]
 THRESHOLDS, THRESHOLDS_TRIED = (0.05, 3.0), 4  # EasyCache's is searched for between these.
 TINY_CASES = [
     Case(name) for name in ("flux_cache_dit", "flux_teacache", "wan_teacache", "wan_cache_dit")

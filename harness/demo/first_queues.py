@@ -18,7 +18,7 @@ QUEUES = 6
 @dataclass(frozen=True)
 class FirstQueue:
     report: dict[str, Any]
-    milliseconds: float  # They include planning, trials and their decoding.
+    milliseconds: float  # They include checks and their decoding.
     plain_milliseconds: float
     psnr: float
 
@@ -54,5 +54,5 @@ def first_queues_table(queues: list[FirstQueue]) -> str:
                 "identical" if each.psnr == float("inf") else f"{each.psnr:.1f} dB",
             ]
         )
-    header = ["Speed Up's queue", "Evaluations + trial", "Speed-up", "So far", "PSNR"]
+    header = ["Speed Up's queue", "Evaluations + check", "Speed-up", "So far", "PSNR"]
     return markdown_table(header, rows)

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from ...runtime.methods.speed_up import publishing
 from ...runtime.reporting import events
 from ...runtime.reporting.graph import schema_of
 from ..wiring import Json, Wiring
@@ -32,13 +33,13 @@ async def _tasks(request: "Request") -> "Response":
 
 
 async def _queue(request: "Request") -> "Response":
-    """Takes the prompt, and gives its runs so far and our nodes whose MODEL no sampler gets."""
+    """Takes the prompt, and gives its runs, its plan and our nodes whose MODEL no sampler gets."""
     from aiohttp import web
 
     wiring = _wiring(prompt := await request.json())
     ours = (key for key, node in prompt.items() if node["class_type"].startswith("Slipstream"))
     models = (key for key in ours if "MODEL" in schema_of(prompt[key]["class_type"])["output"])
     unused = [key for key in models if not wiring.reaches_a_sampler(key)]
-    return web.json_response(
-        {"runs": events.runs_sent(request.match_info["prompt_id"]), "unused": unused}
-    )
+    own = request.match_info["prompt_id"]
+    plan = publishing.of_queue(own).carried_plan
+    return web.json_response({"runs": events.runs_sent(own), "unused": unused, "plan": plan})

@@ -1,10 +1,10 @@
-"""Speed Up's routes. Each takes the text of a node's `plan` input as its body."""
+"""Speed Up's routes. Each takes the text of a plan as its body."""
 
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
-from ...cache_backends.learning.choosing import Chooser, budgets_for
 from ...cache_backends.learning.learned import Pin, PlanPart
-from ...cache_backends.learning.records import FastKind, Job, Picture, Score
+from ...cache_backends.learning.records import Settings
+from ...cache_backends.learning.rules import Adviser
 from ...runtime.methods.learning.curve import curve_of
 from ...runtime.methods.speed_up import model_files, plans, publishing
 from ...runtime.reporting.events import prompt_server
@@ -37,17 +37,11 @@ async def _answer(request: "Request") -> "Response":
 
 
 def _curve(part: PlanPart, pin: Pin) -> list[dict[str, object]]:
-    """Returns the pinned job's curve, for the size and the prompt that it last had."""
-    job = Job.of(pin.conditions, 0.0, "")
-    records: list[Score | Picture] = [*part.scores, *part.pictures]
-    known = [each for each in records if each.job.start == job.start]
-    if not known:
+    """Returns the curve for a pin's conditions, at the size that was last scored."""
+    if not part.scores:
         return []
-    job = Job.of(pin.conditions, known[-1].job.size, known[-1].job.extras)
-    entry = part.fitting(pin.conditions)
-    chooser = Chooser(part.scores, job, known[-1].prompt, entry.pictures if entry else 0)
-    options = [(kind, b) for kind in get_args(FastKind) for b in budgets_for(job.evaluations)]
-    estimates = chooser.estimates([each for each in options if chooser.has_scored(each[0])])
-    name = f"{job.sampler}, {pin.conditions.steps} steps from {job.start:.0%} noise"
-    points = curve_of(estimates, job.evaluations, pin.target - pin.fidelity)
+    settings = Settings.of(pin.conditions, part.scores[-1].settings.size)
+    adviser = Adviser(settings, pin.fidelity, pin.target, part.scores)
+    name = f"{settings.sampler}, {pin.conditions.steps} steps from {settings.start:.0%} noise"
+    points = curve_of(adviser.estimates, settings.evaluations, pin.target - pin.fidelity)
     return [{**point, "job": name} for point in points]

@@ -12,7 +12,7 @@ from ...cache_backends.auto.default import default_policy
 from ...cache_backends.auto.placement import least_evaluations, placed
 from ...cache_backends.auto.policy import StepPolicy
 from ...cache_backends.decision import Decision, Reason
-from ...cache_backends.learning.choosing import Chooser
+from ...cache_backends.learning.choosing import near, paired_loss
 from ...cache_backends.learning.learned import Learned
 from ...cache_backends.learning.records import Recipe
 from ...cache_backends.profiles.policy import ProfilePolicy
@@ -27,7 +27,7 @@ from ..sampling.timeline import Timeline
 from .cache import CacheMethod, CacheRun
 from .diagnosis import BYPASSES_GUIDER
 from .forecasting.policy_run import LATENTS_HELD, PolicyRun
-from .learning.conditions import conditions_of, job_of, picture_of, response_of
+from .learning.conditions import MOST_EVALUATIONS, conditions_of, response_of, settings_of
 from .learning.profile_files import why_missing
 from .learning.recipes import policy_for
 
@@ -49,7 +49,8 @@ class AutoCacheMethod(CacheMethod[AutoCacheConfig]):
         if self.config.speedup == 1:
             return None
         # A profile keeps every real answer, and may still hand over to the default policy.
-        real_answers = job.answers / self.config.speedup if self.profile else 0
+        can_follow = self.profile and job.answers <= 2 * MOST_EVALUATIONS
+        real_answers = job.answers / self.config.speedup if can_follow else 0
         return job.holding(real_answers + LATENTS_HELD)
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "AutoCacheRun":
@@ -123,16 +124,14 @@ class AutoCacheRun(CacheRun):
                 raise DoesNotFit(why_missing(name))
             response_of(job)
             entry = profile.entry_for(conditions := conditions_of(job))
-            budget, picture = (
-                self._budget(LEAST_WITH_A_PROFILE),
-                picture_of(job, job_of(job, conditions), 0),
-            )
-            chooser = Chooser(profile.scores, picture.job, picture.prompt, entry.pictures)
+            budget = self._budget(LEAST_WITH_A_PROFILE)
+            scores = near(settings_of(job, conditions), profile.scores)
             has_rival = least_evaluations(job.rehearsal.schedule) <= budget < len(conditions.times)
-            if has_rival and chooser.has_scored("profile") and chooser.has_scored("default"):
-                own, rival = chooser.estimates([("profile", budget), ("default", budget)])
-                if (loss := rival.median - own.median) > LARGEST_LOSS:
-                    raise DoesNotFit(f"the profile did {loss:.0f} dB worse in its own trials")
+            if has_rival and (loss := paired_loss(scores, budget)) > LARGEST_LOSS:
+                raise DoesNotFit(
+                    f"the profile did {loss:.0f} dB worse on the same pictures. Learn from more "
+                    "pictures, or empty profile"
+                )
             policy = policy_for(job, Recipe(kind="profile", evaluations=budget), entry)
         except DoesNotFit as cause:
             text = f"it used the default policy and not the profile {name!r}, because {cause}."

@@ -22,8 +22,8 @@ from ...cache_backends.learning.learned import Learned, PlanPart, Weights
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
 PROFILE, SPEED_UP, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstream.plan"
-NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 2, SPEED_UP: 2, PLAN: 2}
-FROM_VERSION_1 = {PROFILE: migration.profile, SPEED_UP: migration.store, PLAN: migration.plan}
+NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 3, SPEED_UP: 3, PLAN: 3}
+MIGRATIONS = {PROFILE: migration.profile, SPEED_UP: migration.store, PLAN: migration.plan}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -160,7 +160,7 @@ def _read(content: bytes, formats: Collection[str]) -> tuple[dict[str, Any], Hea
 
 def _migrated(stored: dict[str, Any], name: str) -> dict[str, Any]:
     try:
-        return {"format": name, "version": NEWEST[name], **FROM_VERSION_1[name](stored)}
+        return {"format": name, "version": NEWEST[name], **MIGRATIONS[name](stored)}
     except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"a field is missing or wrong: {error}") from error
 

@@ -53,17 +53,19 @@ class ComfyPage:
     def prompt(self):
         return self.page.evaluate("async () => (await app.graphToPrompt()).output")
 
-    def queue(self):
+    def queue(self, meanwhile=lambda: None, press="app.queuePrompt(0)"):
         """Queues as the Run button does, and returns the prompt's entry in /history."""
-        prompt_id = self.page.evaluate(
-            """() => new Promise((resolve, reject) => {
+        self.page.evaluate(
+            """() => { window.ended = new Promise((resolve, reject) => {
                 const ends = ["execution_success", "execution_error", "execution_interrupted"];
                 for (const end of ends)
                     app.api.addEventListener(end, (e) => resolve(e.detail.prompt_id));
                 setTimeout(() => reject(new Error("the prompt did not end")), 120000);
-                app.queuePrompt(0);
-            })"""
+            }) }"""
         )
+        self.page.evaluate(f"void {press}")
+        meanwhile()
+        prompt_id = self.page.evaluate("window.ended")
         # The server announces the end just before it files the history.
         while not (history := self.server.client.get(f"/history/{prompt_id}")):
             self.page.wait_for_timeout(20)
@@ -102,6 +104,19 @@ class ComfyPage:
             """([kind, name, value]) => { app.graph.nodes.find((node) => node.type === kind)
                 .widgets.find((widget) => widget.name === name).value = value }""",
             [kind, name, value],
+        )
+
+    def insert(self, kind, before):
+        """Puts a new node of this class on the MODEL that goes into a node of the other."""
+        self.page.evaluate(
+            """([kind, before]) => {
+                const user = app.graph.nodes.find((node) => node.type === before);
+                const [node, source] = [LiteGraph.createNode(kind), user.getInputNode(0)];
+                app.graph.add(node);
+                source.connect(0, node, 0);
+                node.connect(0, user, 0);
+            }""",
+            [kind, before],
         )
 
     def panel(self, kind):

@@ -27,7 +27,7 @@ def planner(count):
 def test_more_evaluations_are_never_worse(count, budgets):
     """At 40 of 80, known tensors are all but dependent."""
     own = planner(count)
-    plans = [own.plan(budget) for budget in budgets]
+    plans = [own.plan(own.searched(budget)) for budget in budgets]
     for plan, budget in zip(plans, budgets, strict=True):
         assert plan.real[0] == 0 and len(set(plan.real)) == budget and max(plan.real) < count
     errors = np.array([own.error_of(plan) for plan in plans])

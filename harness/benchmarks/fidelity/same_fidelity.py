@@ -16,7 +16,7 @@ from ....nodes.auto_cache import ApplyAutoCache
 from ....nodes.teacache import ApplyTeaCache
 from ....runtime.models.registry import find_family
 from ...console import markdown_table, say
-from .cells import Score, easycache, sampled
+from .cells import HIGHEST_DB, Score, easycache, sampled
 from .subjects import Setting
 
 # Searches on real FLUX.1-dev found these of 50 steps. The first is among the best of a whole
@@ -75,9 +75,16 @@ def measure(setting: Setting) -> Iterator[tuple[str, Score, float]]:
 
     for name, own_setting, rival in _rivals(setting):
         theirs = sampled(own_setting, rival).against(plain)
-        budgets = range(LEAST_EVALUATIONS, setting.steps)
-        enough = next((each for each in budgets if ours(each).psnr >= theirs.psnr), setting.steps)
-        flanking = [ours(max(enough - 1, LEAST_EVALUATIONS)), ours(enough)]
+        # Where forecasts fail, a small budget takes more work than a larger one.
+        enough, short = Score(HIGHEST_DB, HIGHEST_DB, 1, 1), []
+        for budget in range(LEAST_EVALUATIONS, setting.steps):
+            if setting.steps / budget <= enough.work_ratio:
+                break
+            if ours(budget).psnr < theirs.psnr:
+                short.append(ours(budget))
+            elif ours(budget).work_ratio > enough.work_ratio:
+                enough = ours(budget)
+        flanking = [*[s for s in short if s.work_ratio > enough.work_ratio][-1:], enough]
         decibels, works = [s.psnr for s in flanking], [1 / s.work_ratio for s in flanking]
         work = np.interp(theirs.psnr, decibels, works)
         yield name, theirs, 1 / (theirs.work_ratio * float(work))

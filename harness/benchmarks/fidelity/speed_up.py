@@ -151,7 +151,7 @@ def measure(job: Job, queues: int = QUEUES) -> Result:
 
 def drawn_jobs(settings: Sequence[Setting]) -> list[Job]:
     """Takes the two decoders in turn, each at the fidelity that its standard jobs have."""
-    return [Job(each, 25 if i % 2 else 30, bool(i % 2)) for i, each in enumerate(settings)]
+    return [Job(each, 30 if i % 2 else 25, i % 2 == 0) for i, each in enumerate(settings)]
 
 
 def run_benchmark(jobs: Sequence[Job]) -> bool:

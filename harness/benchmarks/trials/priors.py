@@ -10,11 +10,9 @@ import random
 from dataclasses import asdict
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
-from scipy.optimize import minimize
-from scipy.special import gammaln
+import torch
 
-from ....cache_backends.learning.choosing import RESULTS, rows_of
+from ....cache_backends.learning.choosing import add_forecasts, observations
 from ....cache_backends.learning.records import Score
 from ....cache_backends.learning.regression import PRIORS_FILE, Design, Prior
 from ...console import say
@@ -22,51 +20,74 @@ from ...host import find_host
 from ...library import import_comfyui
 from . import tables
 
-STORES_A_TABLE = 12
-JOBS, PICTURES, TRIALS = 4, 5, 2  # A store has these, each of the one before.
-# The tables misjudge these spreads of dB. They hold no LoRA or control. And their prompts fix most
-# of a picture, where seeds alone differ by 3 dB on the real weights.
-SET_BY_HAND = {"extras": 2.5, "picture": 2.7}
+STORES_A_TABLE = 30
+WORKS, PICTURES, RUNS = 5, 4, 2  # A store has this many of each, for each one of the one before.
+PULL = 0.01  # It keeps a number that the tables say nothing of near its start.
 
 
-def _store(jobs: list[list[list[Score]]], generator: random.Random) -> list[Score]:
-    """Neighbours in a table are of one family, so a store has both near jobs and far ones."""
-    first, store = generator.randrange(len(jobs)), []
-    for job in generator.sample((jobs * 2)[first : first + JOBS + 2], JOBS):
-        for picture in generator.sample(job, PICTURES):
-            against_half = generator.choice(picture).against_half
-            scores = [each for each in picture if each.against_half == against_half]
-            store += generator.sample(scores, min(TRIALS, len(scores)))
+def _store(table: tables.Table, generator: random.Random) -> list[Score]:
+    store = []
+    for work in generator.sample(list(table), min(WORKS, len(table))):
+        for number, picture in enumerate(generator.sample(table[work], PICTURES)):
+            for kind, budget in generator.sample(picture.budgets(), min(RUNS, len(picture.rows))):
+                store.append(picture.score(kind, budget, f"{work} {number}"))
     return store
 
 
-def fitted(result: str, stores: list[list[Score]]) -> Prior:
-    rows = (rows_of(result, store) for store in stores)
-    data = [(Design(trials), np.array(values)) for trials, values in rows if trials]
-    columns = [np.column_stack([*design.features.values(), y]) for design, y in data]
-    first = data[0][0]
+def _stacked(arrays: list[np.ndarray], axes: int) -> torch.Tensor:
+    """Pads the last `axes` axes with zeros, so that all stores are solved as one batch."""
+    size = max(each.shape[-1] for each in arrays)
+    widths = [[(0, 0)] * (a.ndim - axes) + [(0, size - a.shape[-1])] * axes for a in arrays]
+    return torch.tensor(np.array(list(map(np.pad, arrays, widths))), dtype=torch.float64)
 
-    def solved(logs: np.ndarray) -> tuple[float, Prior]:
-        """Returns the negative log likelihood, with the weights by generalised least squares."""
-        freedom, *rest = np.exp(logs).tolist()
-        spreads = dict(zip(first.effects, rest, strict=False))
-        reaches = dict(zip(first.distances, rest[len(spreads) :], strict=True))
-        prior = Prior({}, spreads, reaches, freedom)
-        roots = [cho_factor(design.covariance(prior)) for design, _ in data]
-        products = np.array([c.T @ cho_solve(r, c) for c, r in zip(columns, roots, strict=True)])
-        total, counts = products.sum(0), np.array([len(y) for _, y in data])
-        weights = np.linalg.lstsq(total[:-1, :-1], total[:-1, -1], rcond=1e-9)[0]
-        squares = products @ np.append(weights, -1) @ np.append(weights, -1)
-        cost = (freedom + counts) / 2 * np.log1p(squares / freedom) + counts / 2 * np.log(freedom)
-        cost += gammaln(freedom / 2) - gammaln((freedom + counts) / 2)
-        cost += [np.log(root.diagonal()).sum() for root, _ in roots]
-        named = dict(zip(first.features, weights.tolist(), strict=True))
-        return float(cost.mean()), Prior(named, spreads, reaches, freedom)
 
-    spread = float(np.concatenate([y for _, y in data]).std())
-    start = np.log([8.0, *[spread / 4] * len(first.effects), *[1.0] * len(first.distances)])
-    bounds = [(each - 3, each + 2) for each in start]
-    return solved(minimize(lambda logs: solved(logs)[0], start, bounds=bounds, tol=1e-5).x)[1]
+def fitted(data: list[tuple[Design, np.ndarray]]) -> Prior:
+    """Maximises the likelihood, with the weights by generalised least squares."""
+    first, known = data[0][0], _stacked([~np.isnan(y) for _, y in data], 1)
+    columns = _stacked([np.nan_to_num([*d.features.values(), y]) for d, y in data], 1)
+    columns = (columns * known[:, None]).mT
+    of_model, of_settings, squares = (
+        _stacked([np.array([*getattr(design, name).values()], float) for design, _ in data], 2)
+        for name in ("of_model", "of_settings", "distances")
+    )
+    sizes = [1, len(first.of_model), len(first.of_settings), len(first.distances)]
+    spread = float(np.nanstd(np.concatenate([y for _, y in data])))
+    start = torch.tensor(np.repeat([8.0, spread / 4, spread / 4, 1.0], sizes)).log()
+    logs, counts = start.clone().requires_grad_(), known.sum(1)
+
+    def solved() -> tuple[torch.Tensor, torch.Tensor]:
+        freedom, *spreads, reaches = logs.exp().split(sizes)
+        model, settings, apart = (
+            torch.einsum("e,seij->sij", factors, matrices)
+            for factors, matrices in zip(
+                (spreads[0] ** 2, spreads[1] ** 2, reaches**-2),
+                (of_model, of_settings, squares),
+                strict=True,
+            )
+        )
+        covariance = (model + settings * (-apart).exp()) * known[:, None] * known[..., None]
+        root = torch.linalg.cholesky(covariance + torch.diag_embed(1 + 1e-6 - known))
+        whitened = torch.linalg.solve_triangular(root, columns, upper=False)
+        rows = whitened.detach().flatten(0, 1)
+        weights = torch.linalg.lstsq(rows[:, :-1], rows[:, -1:], driver="gelsd").solution
+        left = (whitened[..., :-1] @ weights - whitened[..., -1:]).square().sum((1, 2))
+        cost = (freedom + counts) / 2 * (left / freedom).log1p() + counts / 2 * freedom.log()
+        cost += (freedom / 2).lgamma() - ((freedom + counts) / 2).lgamma()
+        cost += root.diagonal(0, 1, 2).log().sum(1)
+        return cost.mean() + PULL * (logs - start).square().sum(), weights[:, 0]
+
+    def step() -> torch.Tensor:
+        optimiser.zero_grad()
+        (cost := solved()[0]).backward()
+        return cost
+
+    optimiser = torch.optim.LBFGS([logs], max_iter=50, line_search_fn="strong_wolfe")
+    optimiser.step(step)
+    freedom, *rest = logs.exp().tolist()
+    spreads = dict(zip([*first.of_model, *first.of_settings], rest, strict=False))
+    reaches = dict(zip(first.distances, rest[len(spreads) :], strict=True))
+    weights = dict(zip(first.features, solved()[1].tolist(), strict=True))
+    return Prior(weights, spreads, reaches, freedom)
 
 
 def main() -> None:
@@ -77,15 +98,18 @@ def main() -> None:
         from .recording import record
 
         logging.disable(logging.WARNING)
-        recorded = {name: record(*name.split()) for name in (*tables.FITTED, *tables.HELD_OUT)}
-        tables.write({(n, d): s for n, own in recorded.items() for d, s in own.items()})
-    generator, found = random.Random(0), {}
-    jobs = map(tables.by_job, tables.read(tables.FITTED).values())
-    stores = [_store(each, generator) for each in jobs for _ in range(STORES_A_TABLE)]
-    for result in RESULTS:
+        tables.write(row for name in (*tables.FITTED, *tables.HELD_OUT) for row in record(name))
+    generator = random.Random(0)
+    own = [tables.read(name, decoder) for name in tables.FITTED for decoder in tables.DECODERS]
+    stores = [observations(_store(each, generator)) for each in own for _ in range(STORES_A_TABLE)]
+    found = {}
+    for result in ("forecasts", "decibels", "detail"):
         say(f"Fitting {result} on {len(stores)} stores")
-        found[result] = asdict(fitted(result, stores))
-    found["decibels"]["spreads"] |= SET_BY_HAND
+        prior = fitted([(design, results[result]) for design, results in stores])
+        found[result] = asdict(prior)
+        if result == "forecasts":
+            for design, results in stores:
+                add_forecasts(design, results[result], prior)
     rounded = json.loads(json.dumps(found), parse_float=lambda text: round(float(text), 4))
     PRIORS_FILE.write_text(json.dumps(rounded, indent=1) + "\n", encoding="utf-8")
 

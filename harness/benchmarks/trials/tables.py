@@ -1,63 +1,104 @@
-"""The recorded trial tables, on which Speed Up's priors are fitted and tested."""
+"""The recorded trial tables, on which Speed Up's priors are fitted and its rules are replayed."""
 
 import csv
 import gzip
 import io
-import random
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
+from typing import cast
 
-from ....cache_backends.learning.records import SKETCH_SIZE, Job, Score
+import numpy as np
+
+from ....cache_backends.learning.records import FastKind, Score, Settings
 
 FILE = Path(__file__).with_name("trials.csv.gz")
-# Each is a model and the noise in its answers. Nothing is fitted on the second group.
+# Each is a model and the noise in its answers. Nothing is fitted or chosen on the second group.
 FITTED = (
-    *("cifar10-eps 0.01", "demo-flux 0", "demo-flux 0.01", "demo-flux 0.1", "demo-wan 0"),
-    *("demo-wan 0.01", "mixture-a-eps 0.01", "mixture-a-flow 0.01", "mixture-a-flow 0.03"),
+    *("large-flow 0.01", "large-a-flow 0.01", "large-a-eps 0.01", "large-a-video 0.01"),
+    *("demo-flux 0.01", "demo-wan 0.01"),
 )
 HELD_OUT = (
-    *("cifar10-flow 0.01", "demo-flux-distilled 0.01"),
-    *("mixture-b-eps 0.01", "mixture-b-flow 0.01"),
+    *("large-b-flow 0.01", "large-b-eps 0.03", "large-b-video 0.01"),
+    *("cifar10-flow 0.01", "demo-flux-distilled 0.01", "mixture-b-flow 0.01"),
 )
+DECODERS = ("own", "sensitive")
+FALL_TO_ONE = 10  # Under the least recorded budget, dB fall by this much down to one evaluation.
 
-Tables = dict[tuple[str, str], list[Score]]  # They are listed by model and decoder.
+
+@dataclass(frozen=True)
+class Recorded:
+    """One picture, sampled at several budgets of each kind, and scored through one decoder."""
+
+    rows: list[dict[str, str]]
+    decoder: str
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.model_validate({"model": "", **self.rows[0]}, strict=False)
+
+    def budgets(self) -> list[tuple[FastKind, int]]:
+        return [(cast(FastKind, row["kind"]), int(row["budget"])) for row in self.rows]
+
+    def value(self, column: str, kind: FastKind, budget: int) -> float | None:
+        """Interpolates between the recorded budgets. `spent` gives what it took beyond one."""
+        budgets, values = self._curves[column, kind]
+        return float(np.interp(np.log(budget), budgets, values)) if len(values) else None
+
+    def score(self, kind: FastKind, budget: int, name: str, against_half: bool = False) -> Score:
+        decibels = self.value(self.decoder, kind, budget) or 0.0
+        if against_half:
+            decibels += self.value(f"{self.decoder}_half", kind, budget) or 0.0
+        spent = round(budget + (self.value("spent", kind, budget) or 0))
+        return Score(
+            settings=self.settings,
+            picture=name,
+            kind=kind,
+            evaluations=min(spent, self.settings.evaluations - 1),
+            forecast_db=self.value("forecast_db", kind, budget),
+            decibels=(decibels,),
+            against_half=against_half,
+            detail=self.value(f"{self.decoder}_detail", kind, budget),
+        )
+
+    @cached_property
+    def _curves(self) -> dict[tuple[str, str], np.ndarray]:
+        own, curves = self.decoder, {}
+        columns = {own: "", f"{own}_detail": "", "forecast_db": ""}
+        columns |= {f"{own}_half": own, "spent": "budget"}  # These count from another column.
+        for kind, (column, base) in product(("profile", "default"), columns.items()):
+            rows = [row for row in self.rows if row["kind"] == kind and row[column]]
+            points = [
+                (np.log(int(row["budget"])), float(row[column]) - float(row.get(base, 0)))
+                for row in rows
+            ]
+            if points and column in (own, "forecast_db"):
+                points.insert(0, (0, points[0][1] - FALL_TO_ONE))
+            curves[column, kind] = np.reshape(points, (-1, 2)).T
+        return curves
 
 
-def write(tables: Tables) -> None:
-    """Prompts and pictures are numbered, since only their sameness matters."""
-    numbers: dict[object, int] = defaultdict(lambda: len(numbers))
-    rows = [
-        {"table": table, "decoder": decoder, **s.job.model_dump()}
-        | s.model_dump(exclude={"job", "evaluations", "on_latent", "was_expected"})
-        | {"budget": s.evaluations, "decibels": s.decibels[0]}
-        | {"prompt": numbers[s.prompt], "picture": numbers[s.picture]}
-        for (table, decoder), scores in sorted(tables.items())
-        for s in scores
-    ]
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+Table = dict[str, list[Recorded]]  # It lists each kind of work's pictures.
+
+
+def write(rows: Iterable[Mapping[str, object]]) -> None:
+    rows = list(rows)
+    writer = csv.DictWriter(text := io.StringIO(), list({name: 0 for r in rows for name in r}))
     writer.writeheader()
     writer.writerows(rows)
     FILE.write_bytes(gzip.compress(text.getvalue().encode(), mtime=0))
 
 
-def read(names: Iterable[str]) -> Tables:
-    tables: Tables = defaultdict(list)
+@cache
+def read(name: str, decoder: str) -> Table:
+    pictures, table = defaultdict(list), defaultdict(list)
     with gzip.open(FILE, "rt", encoding="utf-8", newline="") as file:
-        for row in (each for each in csv.DictReader(file) if each["table"] in names):
-            prompt = random.Random(row["prompt"])
-            fields = {name: value or None for name, value in row.items()} | {
-                "job": Job.model_validate(row, strict=False),
-                "prompt": [prompt.gauss(0, 1) for _ in range(SKETCH_SIZE)],
-                "evaluations": row["budget"],
-                "decibels": [row["decibels"]],
-            }
-            tables[row["table"], row["decoder"]].append(Score.model_validate(fields, strict=False))
-    return tables
-
-
-def by_job(scores: list[Score]) -> list[list[list[Score]]]:
-    """Returns each job's pictures, each as its scores."""
-    pictures = (list(own) for _, own in groupby(scores, lambda score: score.picture))
-    return [list(own) for _, own in groupby(pictures, lambda picture: picture[0].job)]
+        for row in csv.DictReader(file):
+            if row["table"] == name and row[decoder]:
+                pictures[row["work"], row["picture"]].append(row)
+    for (work, _), rows in pictures.items():
+        table[work].append(Recorded(rows, decoder))
+    return dict(table)

@@ -150,7 +150,7 @@ class FidelityRun(MethodRun):
         for name, vae in [*[("vae", self._vae)] * bool(self._vae), ("preview", None)]:
             try:
                 found = pictures.pictures_of(self._job, list(latents), vae)
-                return name, [each[..., :3] for each in found], notes
+                return name, found, notes
             except pictures.NoPicture as why:
                 cause = notes[0] if self._vae and notes else Note(f"{why}.", why.is_fault)
                 notes = [cause, Note("So this is on the latent preview.")]

@@ -63,6 +63,8 @@ def pictures_of(
         ratio = getattr(model.latent_format, "spacial_downscale_ratio", 8)
         side = min(tile_pixels, _users_tile_pixels()) / ratio
         found = _decoded(job, vae, parts, min(side, max(parts[0].shape[-2:])))
+    if all((each[..., 3:] == 255).all() for each in found):  # Opaque alpha would add 1.25 dB.
+        found = [each[..., :3] for each in found]
     if (found[0] == found[0][:, :1, :1, :1]).all():
         raise NoPicture("the decoded picture is all one colour")
     for latent, pixels in zip(latents[1:], found[1:], strict=True):

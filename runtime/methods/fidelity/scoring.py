@@ -7,6 +7,7 @@ import torch
 from comfy.sd import VAE
 
 from ....cache_backends import similarity
+from ....cache_backends.learning.records import SCORED_PICTURES
 from ....cache_backends.profiles.bands import HIGHEST_DB, Bands
 from ...blocks.memory import free_sampling_memory
 from ...sampling.job import SamplingJob
@@ -28,8 +29,10 @@ def fidelities(
 
     What a mask protects cannot go wrong, so an error counts only where it can.
     """
-    bands, latents = Bands(job.packed_shapes, None), [base, *(base + each for each in errors)]
     mask = torch.ones_like(base) if job.mask is None else job.mask.cpu().expand_as(base)
+    base, mask, *errors = (each[:SCORED_PICTURES] for each in (base, mask, *errors))
+    shapes = [(len(base), *shape[1:]) for shape in job.packed_shapes]
+    bands, latents = Bands(shapes, None), [base, *(base + each for each in errors)]
     free = np.array([track.square().mean((1, 2)).numpy() for track in bands.tracks(mask)])
     frames, elsewhere = _typical_frames(job, errors, float(free[0].mean()))
     tracks = np.array([bands.psnrs(base, each).numpy() for each in latents[1:]])

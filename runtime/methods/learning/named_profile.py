@@ -1,18 +1,20 @@
-"""Learn Auto Cache Profile: audits every picture against the plain run, and adds to a file."""
+"""Learn Auto Cache Profile: checks every picture against the plain run, and adds to a file."""
 
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 
 from ....cache_backends.auto.placement import least_evaluations
-from ....cache_backends.learning.choosing import Chooser
+from ....cache_backends.learning.choosing import comparable, estimates
 from ....cache_backends.learning.learned import Learned
-from ....cache_backends.learning.records import Recipe
-from ....cache_backends.profiles.profile import DoesNotFit
+from ....cache_backends.learning.records import FastRun, Recipe
+from ....cache_backends.learning.rules import Rules
+from ....cache_backends.profiles.profile import DoesNotFit, Entry
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting.events import show_activity
@@ -23,10 +25,11 @@ from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from ..forecasting.policy_run import LATENTS_HELD
 from . import profile_files
-from .audit import Audit, keeping_the_picture
-from .conditions import conditions_of, job_of, picture_of, response_of, run_hash
+from .check import Check, keeping_the_picture
+from .conditions import MOST_EVALUATIONS, conditions_of, response_of, settings_of
 from .curve import CurvePoint, curve_of
-from .recipes import improvement_db
+from .fingerprint import fingerprint_of
+from .recipes import RecipeRun, improvement_db
 
 SPEEDUPS, FEW_STEP_SPEEDUPS, FEW_STEPS = (2, 3, 4, 5, 6), (1.3, 1.6, 2, 2.6, 3, 4), 16
 # More runs help until the plan gains less than this, and the curve's margin narrows by less.
@@ -60,7 +63,7 @@ class LearningMethod(Method):
         profile_files.read(self.name)
 
     def memory_plan(self, job: JobOutline) -> MemoryPlan:
-        return job.holding(max(_budgets(job.answers)) + LATENTS_HELD)
+        return job.holding(max(_budgets(min(job.answers, 2 * MOST_EVALUATIONS))) + LATENTS_HELD)
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> "LearningRun":
         return LearningRun(self, job)
@@ -70,7 +73,8 @@ class LearningRun(MethodRun):
     def __init__(self, method: LearningMethod, job: SamplingJob) -> None:
         self._method, self._job, self._causes = method, job, list[str]()
         self._learned: Learned = profile_files.read(method.name) or Learned()
-        self._audit: Audit | None = None
+        self._check: Check | None = None
+        self._new: Entry | None = None  # It is what this picture adds.
         try:
             if job.core_cache:
                 raise DoesNotFit(f"a later node put {job.core_cache} on this model. Bypass it")
@@ -79,56 +83,68 @@ class LearningRun(MethodRun):
             self._causes.append(str(cause))
             return
         self._conditions = conditions = conditions_of(job)
-        self._picture = picture_of(job, job_of(job, conditions), 0)
+        self._settings, self._name = settings_of(job, conditions), fingerprint_of(job).name
         self._entry = entry = self._learned.fitting(conditions)
-        self._audit, self.samples_again = Audit(job, self._picture.recipe, entry), True
-        if entry and run_hash(job) in entry.runs and not entry.conditions.differences(conditions):
+        plain = RecipeRun(job, Recipe(kind="plain", evaluations=self._settings.evaluations))
+        self._check, self.samples_again = Check(job, plain, self._settings, self._name), True
+        if entry and self._name in entry.runs and not entry.conditions.differences(conditions):
             self._causes.append("it has learned from this seed and prompt already. Change the seed")
         self._trials = [] if self._causes else self._next_trials()
         self.evaluations_ahead = sum(each.evaluations - 1 for each in self._trials)
 
     def _next_trials(self) -> list[Recipe]:
         """Returns the recipes that were tried least, as many as one more run pays for."""
-        job, entry = self._picture.job, self._entry
-        own = (each for each in self._learned.scores if each.job == job)
+        settings, entry = self._settings, self._entry
+        own = (each for each in self._learned.scores if each.settings == settings)
         tried: Counter[tuple[str, int]] = Counter((each.kind, each.evaluations) for each in own)
-        budgets, least = _budgets(job.evaluations), least_evaluations(self._job.rehearsal.schedule)
+        budgets, least = (
+            _budgets(settings.evaluations),
+            least_evaluations(self._job.rehearsal.schedule),
+        )
         defaults = [
             Recipe(kind="default", evaluations=b) for b in budgets if b >= least or not entry
         ]
-        recipes = [
-            Recipe(kind="profile", evaluations=b, entry=entry.name) for b in budgets if entry
-        ]
+        recipes = [Recipe(kind="profile", evaluations=b) for b in budgets if entry]
         for group in (defaults, recipes):
             group.sort(key=lambda recipe: tried[recipe.kind, recipe.evaluations])
-        recipes = [*recipes[:1], *defaults[:1], *recipes[1:]] if entry else defaults
+        if entry:  # The default policy's trial has a twin, so that the two can be compared.
+            twins = [r for r in recipes if defaults and r.evaluations == defaults[0].evaluations]
+            recipes = list(dict.fromkeys([recipes[0], *twins, *defaults[:1], *recipes[1:]]))
+        recipes = recipes or defaults
         costs = accumulate(each.evaluations - 1 for each in recipes)
-        return [each for each, cost in zip(recipes, costs, strict=True) if cost < job.evaluations]
+        pairs = zip(recipes, costs, strict=True)
+        return [each for each, cost in pairs if cost < settings.evaluations]
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
-        return (self._audit.first if self._audit else MethodRun()).evaluate(evaluation, x, options)
+        return (self._check.first if self._check else MethodRun()).evaluate(evaluation, x, options)
 
     def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
-        if self._audit and not self._causes:
-            show_activity(self._job.nodes.get("learning"), "Trying fast runs of this picture…")
-            with keeping_the_picture(self._causes):
-                self._audit.begin(first)
-                for recipe in self._trials:
-                    self._audit.attempt(recipe, sample_again, self._picture.job.evaluations)
-                self._audit.end(self._conditions)
+        if (check := self._check) is None or self._causes:
+            return
+        show_activity(self._job.nodes.get("learning"), "Trying fast runs of this picture…")
+        entry = self._entry
+        roughness = np.array(entry.roughness) if entry and entry.roughness else None
+        with keeping_the_picture(self._causes):
+            check.begin(first)
+            for recipe in self._trials:
+                room = self._settings.evaluations - check.extra_evaluations
+                nudges = roughness is None and recipe is self._trials[0]
+                own = entry if recipe.kind == "profile" else None
+                check.attempt(recipe, sample_again, room, own, nudges)
+            self._new = learned_by(check, self._job, self._name, roughness)
 
     def release(self) -> None:
-        if self._audit:
-            self._audit.release()
+        if self._check:
+            self._check.release()
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> LearningReport:
-        audit, name, notes, gain = self._audit, self._method.name, list[Note](), None
+        check, name, notes, gain = self._check, self._method.name, list[Note](), None
         before = self._curve()
-        if audit and not self._causes:
+        if check and not self._causes:
             with keeping_the_picture(self._causes):
-                notes, gain = self._store(audit)
-        entry = self._learned.fitting(self._conditions) if audit else None
-        pictures, extra = entry.pictures if entry else 0, audit.extra_evaluations if audit else 0
+                notes, gain = self._store(check)
+        entry = self._learned.fitting(self._conditions) if check else None
+        pictures, extra = entry.pictures if entry else 0, check.extra_evaluations if check else 0
         curve = self._curve()
         is_settled = bool(before and curve) and _margin(before) - _margin(curve) < WORTHWHILE_DB
         is_settled &= pictures >= ENOUGH_PICTURES and gain is not None and gain < WORTHWHILE_DB
@@ -141,7 +157,7 @@ class LearningRun(MethodRun):
                 *notes,
             ]
         if curve:
-            figures = (f"{e['tenth_percentile']:.0f} dB at {e['speedup']:.1f}x" for e in curve)
+            figures = (f"{e['tenth_percentile']:.0f} dB at {e['speedup']:g}x" for e in curve)
             notes.append(Note(f"Nine pictures in ten should keep {', '.join(figures)}."))
             notes.append(Note("That is from pictures that it had not learned from."))
         if not self._causes:
@@ -160,31 +176,42 @@ class LearningRun(MethodRun):
             **method_report(f"Profile {name!r}:", *notes),
         }
 
-    def _store(self, audit: Audit) -> tuple[list[Note], float | None]:
+    def _store(self, check: Check) -> tuple[list[Note], float | None]:
         """Returns what it has to say, and how many dB the plan has gained."""
-        job, new, scores = (
-            self._picture.job,
-            audit.learned,
-            audit.scores(self._method.vae, self._picture),
-        )
-        if new is None:
+        if (new := self._new) is None:
             raise DoesNotFit("the model's answers hold NaN or infinity")
+        scores = check.scores(self._method.vae)
         self._learned, fault = profile_files.update(
-            self._method.name, lambda stored: stored.with_entry(new).with_scores(job, scores)
+            self._method.name, lambda stored: stored.with_entry(new).with_runs(scores)
         )
-        notes = [*audit.notes, *[Note(fault, is_warning=True)] * bool(fault)]
+        notes = [*check.notes, Note(fault, is_warning=True)] if fault else check.notes
         if self._entry is None:
             return notes, None
-        budgets, after = _budgets(job.evaluations), self._learned.entry_for(self._conditions)
+        budgets = _budgets(self._settings.evaluations)
+        after = self._learned.entry_for(self._conditions)
         return notes, improvement_db(self._job, self._entry, after, budgets[len(budgets) // 2])
 
     def _curve(self) -> list[CurvePoint]:
-        if self._audit is None or (entry := self._learned.fitting(self._conditions)) is None:
+        if self._check is None or self._learned.fitting(self._conditions) is None:
             return []
-        job = self._picture.job
-        chooser = Chooser(self._learned.scores, job, self._picture.prompt, entry.pictures)
-        budgets = _budgets(job.evaluations) * chooser.has_scored("profile")
-        return curve_of(chooser.estimates([("profile", b) for b in budgets]), job.evaluations)
+        settings, count = self._settings, self._settings.evaluations
+        scores = comparable(self._learned.scores, settings)
+        if not any(each.kind == "profile" for each in scores):
+            return []
+        runs = [FastRun(settings=settings, kind="profile", evaluations=n) for n in _budgets(count)]
+        return curve_of(estimates(scores, runs, Rules.share_under), count)
+
+
+def learned_by(
+    check: Check, job: SamplingJob, name: str, roughness: np.ndarray | None
+) -> Entry | None:
+    """Adds up what a check's runs have shown of the model's path, while their samples are there."""
+    plain = check.first.recorder
+    trials = [run.recorder for run in check.results if run is not check.first]
+    found = plain.statistics(trials, len(job.noise), roughness)
+    if not (np.isfinite(found.products).all() and np.isfinite(found.deviations).all()):
+        return None
+    return Entry(conditions_of(job), found, tuple(plain.changes), (name,))
 
 
 def _margin(curve: list[CurvePoint]) -> float:

@@ -4,15 +4,15 @@ import logging
 import math
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from statistics import fmean
 
 import numpy as np
 import torch
 
 from ....cache_backends.auto.default import default_policy
-from ....cache_backends.auto.placement import placed
+from ....cache_backends.auto.placement import placed, required_evaluations
 from ....cache_backends.auto.policy import EvaluationSchedule, StepPolicy
 from ....cache_backends.decision import Decision, Reason
+from ....cache_backends.learning.choosing import forecast_decibels
 from ....cache_backends.learning.records import Recipe
 from ....cache_backends.profiles.planning import EvaluationPlan, Planner
 from ....cache_backends.profiles.policy import HardPlan, ProfilePolicy
@@ -48,13 +48,15 @@ class _Planning:
 
 
 @lru_cache(16)  # Planning takes up to a second.
-def _plans(planning: _Planning, budget: int) -> tuple[EvaluationPlan, EvaluationPlan | None]:
+def _plans(planning: _Planning, recipe: Recipe) -> tuple[EvaluationPlan, HardPlan | None]:
     try:
         with np.errstate(all="ignore"):
-            planner = planning.planner()
-            plan = planner.plan(planner.chosen(budget))
+            planner, limit = planning.planner(), recipe.more_above
+            choose = planner.chosen if limit is None else planner.searched
+            plan = planner.plan(recipe.positions or choose(recipe.evaluations))
+            more = None if limit is None else planner.with_more(plan)
             if all(np.isfinite(mix).all() for mix in plan.mixes):
-                return plan, planner.with_more(plan)
+                return plan, HardPlan(more, limit) if more and limit is not None else None
     except (ValueError, IndexError, ArithmeticError):
         logging.getLogger("slipstream").debug("Planning failed", exc_info=True)
     raise DoesNotFit("no plan can be made from the numbers in its profile")
@@ -62,7 +64,8 @@ def _plans(planning: _Planning, budget: int) -> tuple[EvaluationPlan, Evaluation
 
 def improvement_db(job: SamplingJob, before: StoredEntry, after: StoredEntry, budget: int) -> float:
     """Returns the new plan's gain over the old one, with both simulated on all that is known."""
-    plans = (_plans(_Planning.of(job, entry), budget)[0] for entry in (before, after))
+    recipe = Recipe(kind="profile", evaluations=budget)
+    plans = (_plans(_Planning.of(job, entry), recipe)[0] for entry in (before, after))
     old, new = map(_Planning.of(job, after).planner().error_of, plans)
     return max(0.0, 10 * math.log10((old + 1e-30) / (new + 1e-30)))
 
@@ -72,20 +75,33 @@ def _as_for(entry: StoredEntry, job: SamplingJob) -> Conditions:
     return replace(conditions_of(job), parameters=entry.conditions.parameters)
 
 
+def with_positions(job: SamplingJob, recipe: Recipe) -> Recipe:
+    """Fixes where the default policy computes, so that no later placement can move a picture."""
+    if recipe.kind != "default" or recipe.positions:
+        return recipe
+    real = placed(job.rehearsal.schedule, recipe.evaluations)
+    return recipe.model_copy(update={"positions": tuple(map(float, real))})
+
+
 def policy_for(job: SamplingJob, recipe: Recipe, entry: StoredEntry | None) -> StepPolicy | None:
-    """Gives None for the plain run."""
-    schedule, response, budget = job.rehearsal.schedule, job.rehearsal.response, recipe.evaluations
+    """Gives None for the plain run. Raises `DoesNotFit` for a recipe of another run."""
+    schedule, response = job.rehearsal.schedule, job.rehearsal.response
     if recipe.kind == "plain":
         return None
-    if entry and any(
-        entry.conditions.differences(_as_for(entry, job), bool(entry.changes)).values()
-    ):
-        raise DoesNotFit("its profile is of another job")
-    if entry is None or response is None:
-        return default_policy(schedule, response, placed(schedule, budget), job.mask)
-    plan, more = _plans(_Planning.of(job, entry), budget)
-    hard = HardPlan(more, recipe.more_above) if more and recipe.more_above is not None else None
-    return ProfilePolicy(plan, schedule, response, bands_of(job), job.mask, entry.changes, hard)
+    if not 2 <= recipe.evaluations <= len(schedule):
+        raise DoesNotFit("its evaluations are not those of a faster run")
+    if recipe.kind == "default":
+        real = sorted(set(map(int, with_positions(job, recipe).positions)))
+        if not set(required_evaluations(schedule)) <= set(real) <= set(range(len(schedule))):
+            raise DoesNotFit("its steps are those of another run")
+        return default_policy(schedule, response, real, job.mask)
+    if entry is None:
+        raise DoesNotFit("it has no profile to follow")
+    if any(entry.conditions.differences(_as_for(entry, job), bool(entry.changes)).values()):
+        raise DoesNotFit("its profile is of other settings")
+    plan, hard = _plans(_Planning.of(job, entry), recipe)
+    bands = bands_of(job)
+    return ProfilePolicy(plan, schedule, response_of(job), bands, job.mask, entry.changes, hard)
 
 
 class RecipeRun(PolicyRun):
@@ -95,17 +111,22 @@ class RecipeRun(PolicyRun):
         self,
         job: SamplingJob,
         recipe: Recipe,
-        entry: StoredEntry | None,
+        entry: StoredEntry | None = None,
         known: Answers | None = None,
     ) -> None:
-        self.recipe, self.entry, policy = recipe, entry, policy_for(job, recipe, entry)
+        self.recipe, self.entry = with_positions(job, recipe), entry
+        policy = policy_for(job, self.recipe, entry)
         self.recorder = Recorder(policy, job.rehearsal.schedule, bands_of(job))
         super().__init__(self.recorder, job, known)
         self.evaluations = self._unforeseen = 0  # They count the real ones.
         self.failure = ""  # It says why its forecasts cannot be trusted.
-        self.difficulty: float | None = None
         self._follower = policy.follower if isinstance(policy, ProfilePolicy) else None
-        self._misses: list[float] = []
+        self._misses: list[tuple[float, float, float]] = []
+
+    @property
+    def forecast_db(self) -> float | None:
+        share = self.recipe.evaluations / len(self.recorder.schedule)
+        return forecast_decibels(self._misses, share)
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
         try:
@@ -118,10 +139,10 @@ class RecipeRun(PolicyRun):
         if decision.reason is Reason.FORECAST_MISSED:
             self.failure = "its forecasts missed badly"
         if decision.distance and math.isfinite(decision.distance):
-            self._misses.append(20 * math.log10(decision.distance))
-            self.difficulty = round(min(max(fmean(self._misses), -100), 100), 2)
+            *earlier, now = (each.time for each in self.recorder.samples)
+            before = min((time for time in earlier if time > now), default=now)
+            self._misses.append((decision.distance, before, now))
         if self._follower:
-            self.difficulty = self._follower.difficulty()
             self.failure = self._follower.fallback_cause or self.failure
         self.failure = self.history.gave_up or self.failure
         return denoised

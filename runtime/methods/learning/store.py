@@ -5,25 +5,28 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, cast
 
+from ....cache_backends.learning.learned import Learned
 from ...reporting.formats import FORMS, Header, StoredLearning, StoredProfile, read_typed
 from ..folder import locked, replace_file
 
 Stored = TypeVar("Stored", StoredProfile, StoredLearning)
 
 # What could not be written stays here, so that it is not learned and paid for again and again.
-unwritten: dict[Path, bytes] = {}
+unwritten: dict[Path, Learned] = {}
 
 
 def content_of(path: Path) -> bytes:
-    return unwritten.get(path) or path.read_bytes()
+    return unwritten[path].model_dump_json().encode() if path in unwritten else path.read_bytes()
 
 
 def read(path: Path, empty: Stored) -> Stored:
     """Gives `empty` where there is no file. Raises a ValueError or an OSError for a bad one."""
     try:
-        return cast(Stored, _parsed(content_of(path), empty.format))
+        stored = cast(Stored, _parsed(path.read_bytes(), empty.format))
     except (FileNotFoundError, NotADirectoryError):
-        return empty
+        stored = empty
+    # Another server may have written to the file since this one could not.
+    return cast(Stored, unwritten[path]).after(stored) if path in unwritten else stored
 
 
 @lru_cache(40)
@@ -43,7 +46,6 @@ def update(path: Path, empty: Stored, change: Callable[[Stored], Stored]) -> tup
         unwritten.pop(path, None)
         return stored, ""
     except OSError as error:
-        stored = change(read(path, empty))
-        unwritten[path] = stored.model_dump_json().encode()
+        unwritten[path] = stored = change(read(path, empty))
         cause = error.strerror or error
         return stored, f"{path.name} cannot be written ({cause}), so a restart will lose this."

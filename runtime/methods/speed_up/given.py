@@ -1,47 +1,49 @@
-"""Finds the recipe that a picture had before, or that the plan input insists on."""
+"""Finds the recipe that a picture had before, or that a pinned plan insists on."""
+
+from collections.abc import Iterator, Sequence
 
 from ....cache_backends.learning.learned import Learned, Pin, PlanPart
-from ....cache_backends.learning.records import Picture, Recipe
-from ....cache_backends.profiles.profile import Conditions
-from .report import Outcome
+from ....cache_backends.learning.records import Fingerprint
+from ....cache_backends.profiles.profile import Conditions, DoesNotFit
+from ...sampling.job import SamplingJob
+from ..learning.recipes import RecipeRun
 
 
-def differences(part: PlanPart, pin: Pin, run: Conditions) -> list[str]:
+def repeats(job: SamplingJob, known: Learned, names: Sequence[Fingerprint]) -> Iterator[RecipeRun]:
+    """Yields runs that make this picture as before. What does not fit is passed over."""
+    for picture in reversed(known.pictures):
+        if any(map(picture.fingerprint.matches, names)):
+            try:
+                yield RecipeRun(job, picture.recipe, known.named(picture.recipe.entry))
+            except DoesNotFit:
+                continue
+
+
+def fitting_pins(part: PlanPart, run: Conditions, fidelity: float) -> list[Pin]:
+    return [p for p in part.pins if p.fidelity == fidelity and not _differences(part, p, run)]
+
+
+def pinned_run(
+    job: SamplingJob, part: PlanPart, run: Conditions, fidelity: float, target: float
+) -> RecipeRun:
+    """Raises a ValueError that says why, if no pin fits."""
+    if pins := fitting_pins(part, run, fidelity):
+        recipe = min(pins, key=lambda pin: abs(pin.target - target)).recipe
+        try:
+            return RecipeRun(job, recipe, part.named(recipe.entry))
+        except DoesNotFit as cause:
+            raise ValueError(f"Speed Up cannot follow its plan: {cause}. Empty it.") from cause
+    nearest = min(part.pins, key=lambda pin: len(_differences(part, pin, run)), default=None)
+    if nearest is None:
+        why = "it is for another model"
+    elif found := _differences(part, nearest, run):
+        why = f"it was learned {found[0]}"
+    else:
+        why = f"it is for a fidelity of {nearest.fidelity:g}, and this is {fidelity:g}"
+    remedy = "Undo that change, or begin the plan with carried: to let it adapt"
+    raise ValueError(f"Speed Up's pinned plan does not fit, because {why}. {remedy}.")
+
+
+def _differences(part: PlanPart, pin: Pin, run: Conditions) -> list[str]:
     entry = part.named(pin.recipe.entry)
     return list(pin.conditions.differences(run, bool(entry and entry.changes)))
-
-
-def pins_for(part: PlanPart, run: Conditions, outcome: Outcome) -> list[Pin]:
-    """Returns those that fit. If the plan is pinned and none does, it raises a ValueError."""
-    fitting = [pin for pin in part.pins if not differences(part, pin, run)]
-    pins = [pin for pin in fitting if pin.fidelity == outcome.fidelity]
-    if pins or outcome.state != "pinned":
-        return pins
-    cause = "it is for another model"
-    if fitting:
-        cause = f"it is for a fidelity of {fitting[0].fidelity:g}, and this is {outcome.fidelity:g}"
-    elif part.pins:
-        found = min((differences(part, pin, run) for pin in part.pins), key=len)
-        cause = f"it was learned {found[0]}"
-    remedy = "Undo that change, or begin the plan with carried: to let it adapt"
-    raise ValueError(f"Speed Up's pinned plan does not fit, because {cause}. {remedy}.")
-
-
-def given_recipe(
-    part: PlanPart, pins: list[Pin], stored: Learned, picture: Picture, run: str, outcome: Outcome
-) -> Recipe | None:
-    """`run` is the hash by which a plan of version 1 knows its picture."""
-    is_pinned = outcome.state == "pinned"
-    pins = [p for p in pins if is_pinned or (p.binds in ("", run) and p.target >= outcome.target)]
-    # Two samplers may fit one pin, so the one for this very picture comes first.
-    pins.sort(key=lambda pin: (abs(pin.target - outcome.target), pin.binds != run))
-    carried, own = (
-        [each for each in known.pictures if each.is_again(picture)] for known in (part, stored)
-    )
-    candidates: list[Picture | Pin] = [*carried, *pins, *own]
-    if not candidates:
-        return None
-    outcome.is_repeat = isinstance(candidates[0], Picture)
-    outcome.is_old_plan = not (outcome.is_repeat or is_pinned)
-    outcome.state = "carried" if (carried or pins) and not is_pinned else outcome.state
-    return candidates[0].recipe

@@ -1,17 +1,17 @@
 """Speed Up: repeats a picture, follows a pin, or samples as its adviser says and learns from it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import torch
 from comfy.sd import VAE
 
+from ....cache_backends.auto.placement import required_evaluations
 from ....cache_backends.decision import Decision, Reason
-from ....cache_backends.learning.advice import Advice, Adviser
-from ....cache_backends.learning.choosing import SURPRISE, surprise
 from ....cache_backends.learning.learned import Learned, Pin, PlanPart, Weights
-from ....cache_backends.learning.records import Picture, Recipe, Score
-from ....cache_backends.profiles.profile import DoesNotFit
+from ....cache_backends.learning.records import Picture, Score
+from ....cache_backends.learning.rules import Advice, Adviser
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting import journal
@@ -24,13 +24,17 @@ from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from ..cache import CacheMethod, CacheReport
 from ..forecasting.policy_run import LATENTS_HELD
-from ..learning.audit import Audit, keeping_the_picture
-from ..learning.conditions import conditions_of, job_of, picture_of, run_hash
+from ..learning.check import Check, keeping_the_picture
+from ..learning.conditions import conditions_of, settings_of
+from ..learning.fingerprint import fingerprint_of
+from ..learning.recipes import RecipeRun, with_positions
 from . import plans, publishing
-from .given import given_recipe, pins_for
+from .given import fitting_pins, pinned_run, repeats
 from .model_files import ModelFile
+from .old_fingerprints import old_fingerprints
 from .report import Outcome, speed_up_report
 
+CANCEL = "Cancel would discard the picture too."
 # Links of these types pass only a number, so a sampler's error cannot travel along them.
 NUMBERS = ("INT", "FLOAT", "BOOLEAN")
 
@@ -56,11 +60,13 @@ class SpeedUpMethod(CacheMethod[SpeedUpConfig]):
     is_pinned: bool = False
 
     def memory_plan(self, job: JobOutline) -> MemoryPlan:
-        """A profile keeps every real answer, and no plan has over three quarters of them."""
-        return job.holding(min(job.answers, max(12, 0.75 * job.answers)) + LATENTS_HELD)
+        """A migrated pin may follow a profile, which keeps every real answer."""
+        recipes = [pin.recipe for part in self.parts for pin in part.pins if pin.recipe.entry]
+        return job.holding(LATENTS_HELD + max((each.evaluations for each in recipes), default=0))
 
     def start(self, job: SamplingJob, memory: MemoryPlan | None) -> MethodRun:
         outcome = Outcome(self.config.fidelity, _samplers_in_chain(job), self.replaced, memory)
+        outcome.steps = job.schedule.steps
         outcome.state = "pinned" if self.is_pinned else "settled"
         try:
             if job.core_cache:
@@ -94,148 +100,129 @@ class SpeedUpRun(MethodRun):
         self._method, self._job, self._outcome = method, job, outcome
         # The weights say which model it is, whatever its file's name and precision.
         self._conditions = conditions = replace(conditions_of(job), file="", parameters=0)
-        decoder = type(method.vae).__name__, getattr(method.vae, "vae_dtype", None)
-        described = job_of(job, conditions, method.weights, decoder)
-        self._picture = picture_of(job, described, outcome.target)
-        part = plans.part_for(method.parts, method.weights) or PlanPart(weights=method.weights)
-        self._part, self._pins = part, pins_for(part, conditions, outcome)
-        outcome.plan_fits = bool(self._pins) if method.parts else None
+        self._settings = settings_of(job, conditions)
+        self._fingerprint = fingerprint_of(job, outcome.target)
+        saved = () if method.is_pinned else publishing.saved_parts(job.nodes.get("cache"))
+        self._parts = plans.joined([*method.parts, *saved])
+        self._part = plans.part_for(self._parts, method.weights) or PlanPart(weights=method.weights)
+        if method.parts:
+            outcome.plan_fits = bool(fitting_pins(self._part, conditions, outcome.fidelity))
         self._file = None if method.is_pinned else ModelFile(method.weights)
-        known = self._known(self._file.stored) if self._file else part
-        self._adviser = self._adviser_on(known)
-        recipe = given_recipe(part, self._pins, known, self._picture, run_hash(job), outcome)
-        self._advice = Advice(recipe) if recipe else self._adviser.advice()
-        name = self._advice.first.entry
-        try:
-            entry = part.named(name) or known.named(name) or known.fitting(conditions)
-            self._audit = Audit(job, self._advice.first, entry)
-        except DoesNotFit as cause:
-            if part.named(name) or self._file is None:
-                raise ValueError(f"Speed Up cannot follow its plan: {cause}. Empty it.") from cause
-            raise CannotForecast(self._file.set_aside(cause)) from cause
+        self._stored: Learned = self._file.stored if self._file else Learned()
+        self._adviser, first = self._adviser_on(self._stored), self._given_run()
+        advice = Advice(first.recipe) if first else self._adviser.advice()
+        first, self._trial, self._most = (
+            first or RecipeRun(job, advice.first),
+            advice.trial,
+            advice.most,
+        )
+        self._check = Check(job, first, self._settings, self._fingerprint.name)
         self.samples_again, job.shared.asked_db = not method.is_pinned, outcome.fidelity
-        self.evaluations_ahead = sum(each.evaluations - 1 for each in self._advice.trials)
+        self.evaluations_ahead = self._trial.evaluations - 1 if self._trial else 0
 
-    def _known(self, stored: StoredLearning) -> StoredLearning:
-        return stored.after(plans.knowledge_in(self._part))
+    def _given_run(self) -> RecipeRun | None:
+        job, outcome, pinned = self._job, self._outcome, None
+        if self._method.is_pinned:
+            pinned = pinned_run(job, self._part, self._conditions, outcome.fidelity, outcome.target)
+        names = [self._fingerprint, *old_fingerprints(job, self._settings, outcome.target)]
+        carried, own = (next(repeats(job, e, names), None) for e in (self._part, self._stored))
+        outcome.is_repeat = bool(carried or own)
+        if carried and not pinned:
+            outcome.state = "carried"
+        return carried or pinned or own
 
-    def _adviser_on(self, known: Learned) -> Adviser:
-        entry, schedule = known.fitting(self._conditions), self._job.rehearsal.schedule
-        outcome = self._outcome
-        return Adviser(known, self._picture, entry, schedule, outcome.fidelity, outcome.target)
+    def _adviser_on(self, stored: Learned) -> Adviser:
+        return Adviser(
+            settings=self._settings,
+            fidelity=self._outcome.fidelity,
+            target=self._outcome.target,
+            scores=stored.scores,
+            recent=stored.recent,
+            account=stored.account,
+            carried=self._part.scores,
+            least=len(required_evaluations(self._job.rehearsal.schedule)),
+        )
 
     def evaluate(self, evaluation: Evaluation, x: torch.Tensor, options: Options) -> torch.Tensor:
-        return self._audit.first.evaluate(evaluation, x, options)
+        return self._check.first.evaluate(evaluation, x, options)
 
     def preview(self, denoised: torch.Tensor) -> torch.Tensor:
-        return self._audit.first.preview(denoised)
+        return self._check.first.preview(denoised)
 
     def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> Sampled | None:
-        audit, advice, outcome, better = self._audit, self._advice, self._outcome, None
-        room = advice.most - audit.first.evaluations
-        outcome.forecasts = "failed" if audit.first.has_started_over else "usual"
-        with keeping_the_picture(outcome.causes):
-            audit.begin(first)
-            if reference := self._reference_in_hand(room):
-                self.evaluations_ahead = reference.evaluations
-                self._show("This picture is unlike the others, so it is sampled more closely…")
-                better = audit.improve(reference, sample_again, room)
-            elif advice.trials and not audit.first.failure:
-                self._show("The picture is done. Trying a faster run of it…")
-                for recipe in advice.trials:
-                    outcome.tried.append(recipe.kind)
-                    audit.attempt(recipe, sample_again, min(room, advice.room))
-            if audit.extra_evaluations:
-                audit.end(self._conditions)
-        return better
+        check, adviser, node = self._check, self._adviser, self._job.nodes.get("cache")
+        run, count = check.first, self._settings.evaluations
+        with keeping_the_picture(self._outcome.causes):
+            check.begin(first)
+            if self._is_doubtful(run) and not self._outcome.is_repeat:
+                if run.evaluations + count <= adviser.affordable(run.evaluations):
+                    self.evaluations_ahead = count
+                    show_activity(node, f"The fast picture was poor. Sampling it again… {CANCEL}")
+                    return check.sample_plainly(sample_again)
+            elif self._trial:
+                show_activity(node, f"Checking a faster way to sample this picture… {CANCEL}")
+                check.attempt(self._trial, sample_again, self._most - run.evaluations)
+        return None
 
-    def _reference_in_hand(self, room: float) -> Recipe | None:
-        """Returns a better run to make, if the first one's forecasts were not as expected."""
-        run, adviser, outcome = self._audit.first, self._adviser, self._outcome
-        if run.failure:
-            outcome.forecasts = "failed"
-        elif (
-            self._advice.most
-            and not self._advice.trials
-            and adviser.is_unusual(run.recipe, run.difficulty)
-        ):
-            outcome.forecasts = "unusual"
-        if outcome.forecasts == "usual" or (run.failure and adviser.has_audited_a_failure()):
-            return None
-        reference = adviser.reference()
-        if run.failure or reference.evaluations <= run.evaluations:
-            reference = adviser.plain
-        if reference.evaluations > room:
-            return None
-        outcome.tried.append(run.recipe.kind)
-        return reference
+    def _is_doubtful(self, run: RecipeRun) -> bool:
+        likely = self._likely_decibels(self._adviser, run)
+        return bool(run.failure) or (likely is not None and likely < self._outcome.target)
 
-    def _show(self, text: str) -> None:
-        show_activity(self._job.nodes.get("cache"), text)
+    def _likely_decibels(self, adviser: Adviser, run: RecipeRun) -> float | None:
+        if run.evaluations >= self._settings.evaluations:
+            return None
+        return adviser.likely_decibels(self._check.described(run))
 
     def release(self) -> None:
-        self._audit.release()
+        self._check.release()
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> CacheReport:
-        audit, outcome, known, scores = self._audit, self._outcome, self._part, []
-        outcome.recipe, outcome.failure = audit.best.recipe, audit.best.failure
-        outcome.extra_evaluations = audit.spent - audit.best.evaluations
+        check, outcome, best = self._check, self._outcome, self._check.best
+        scores: list[Score] = []
+        is_tile = publishing.has_sampled()
+        picture = Picture(fingerprint=self._fingerprint, recipe=best.recipe, is_tile=is_tile)
         with keeping_the_picture(outcome.causes):
-            scores = self._scores()
-        picture = self._picture.model_copy(
-            update={
-                "recipe": audit.best.recipe,
-                "spent": audit.spent * (not outcome.is_repeat),
-                "tried": tuple(outcome.tried),
-                "forecasts": outcome.forecasts,
-            }
-        )
-
-        def change(stored: StoredLearning) -> StoredLearning:
-            stored = self._known(stored).with_picture(picture, audit.best.entry, self._conditions)
-            stored = stored.with_entry(audit.learned) if audit.learned else stored
-            return stored.with_scores(picture.job, scores)
-
-        now: Learned = known
+            scores = check.scores(self._method.vae, self._job.shared.plain_latent)
         if self._file:
             with keeping_the_picture(outcome.causes):
-                now = self._file.update(change)
+                self._stored = self._file.update(partial(self._with_picture, picture, scores))
             outcome.faults = self._file.faults
-        outcome.scores, outcome.notes, adviser = scores, audit.notes, self._adviser_on(now)
-        outcome.state = "learning" if outcome.tried else outcome.state
+        adviser = self._adviser_on(self._stored)
+        outcome.add(check, scores, self._likely_decibels(adviser, best))
         report = speed_up_report(outcome, adviser, timeline, latent)
-        parts = (
-            *map(plans.knowledge_in, self._method.parts),
-            self._own_part(now, adviser, picture),
-        )
+        parts = (*map(plans.knowledge_in, self._parts), self._own_part(adviser, picture))
         publishing.publish(report, self._job.nodes.get("cache"), parts)
         return report
 
-    def _scores(self) -> list[Score]:
-        scores = self._audit.scores(self._method.vae, self._picture, self._job.shared.plain_latent)
-        known = self._adviser.chooser.scores
-        was_expected = not known or abs(surprise("decibels", known, scores)) < SURPRISE
-        return [each.model_copy(update={"was_expected": was_expected}) for each in scores]
+    def _with_picture(
+        self, picture: Picture, scores: list[Score], stored: StoredLearning
+    ) -> StoredLearning:
+        check, best = self._check, self._check.best
+        stored = stored.with_pictures([picture], best.entry)
+        if self._outcome.is_repeat:
+            return stored.with_runs(scores)
+        is_sound = best.evaluations < self._settings.evaluations and not self._outcome.causes
+        is_unscored = all(each.evaluations != best.evaluations for each in scores)
+        stored = stored.with_runs(
+            scores, [check.described(best)] if is_sound and is_unscored else []
+        )
+        usual = self._adviser.choice.evaluations if self._trial else check.first.evaluations
+        decodes = self._adviser.rules.decodes if check.extra_evaluations else 0
+        return stored.with_work(self._settings, usual, check.spent + decodes)
 
-    def _own_part(self, known: Learned, adviser: Adviser, picture: Picture) -> PlanPart:
+    def _own_part(self, adviser: Adviser, picture: Picture) -> PlanPart:
         """Returns what repeats this picture, and what the next one would be sampled by."""
-        outcome, followed = self._outcome, self._audit.best.entry
+        outcome, followed = self._outcome, self._check.best.entry
         if self._method.is_pinned:
-            return self._part.model_copy(update={"pins": tuple(self._pins), "pictures": (picture,)})
-        entries = {each.name: each for each in (followed, known.fitting(self._conditions)) if each}
+            return self._part.model_copy(update={"pictures": (picture,)})
         pin = Pin(
             conditions=self._conditions,
             fidelity=float(outcome.fidelity),
             target=outcome.target,
-            recipe=adviser.recipe(),
+            recipe=with_positions(self._job, adviser.choice),
         )
-        return PlanPart(
-            weights=self._method.weights,
-            entries=tuple(entries.values()),
-            scores=known.scores,
-            pictures=(picture,),
-            pins=(pin,),
-        )
+        part = PlanPart(weights=self._method.weights, pins=(pin,)).with_runs(adviser.known)
+        return part.with_pictures([picture], followed)
 
 
 def _samplers_in_chain(job: SamplingJob) -> int:

@@ -69,11 +69,6 @@ class ModelFile:
             self.faults = [fault for fault in self.faults if DAMAGED in fault]
         self._path = path
 
-    def set_aside(self, cause: Exception) -> str:
-        fault = _fault(self._path, cause, is_damaged=True)
-        self.update(lambda stored: _empty(stored.weights))
-        return fault
-
     def update(self, change: Callable[[StoredLearning], StoredLearning]) -> StoredLearning:
         stored, fault = store.update(self._path, self.stored, change)
         self.faults += filter(None, [fault])

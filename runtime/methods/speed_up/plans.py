@@ -8,15 +8,18 @@ followed with no learning.
 import base64
 import zlib
 from collections.abc import Iterable
+from functools import lru_cache
 
-from ....cache_backends.learning.learned import Learned, PlanPart, Weights
+from ....cache_backends.learning.learned import MOST_PICTURES, PlanPart, Weights
 from ...reporting.formats import NEWEST, PLAN, FromNewerVersion, StoredPlan, read_typed
 from .identity import are_alike
 
 NODE, PINNED, CARRIED = "SlipstreamSpeedUp", "pinned:", "carried:"
+SAVED = "slipstream_plan"  # It names the plan in a node's properties and in its `_meta`.
 MOST_BYTES, MOST_MODELS = 16_000_000, 8
 
 
+@lru_cache(8)  # Each tile of an upscale asks again.
 def parts_in(text: str) -> tuple[PlanPart, ...]:
     """Raises a ValueError that says what is wrong with the text, which may be anyone's."""
     if not (text := "".join(text.split())):
@@ -44,21 +47,18 @@ def part_for(parts: Iterable[PlanPart], weights: Weights) -> PlanPart | None:
 
 
 def joined(parts: Iterable[PlanPart]) -> tuple[PlanPart, ...]:
-    """Returns one part for each model. Of two pins for one job, the later stays."""
+    """Returns one part for each model. Of two pins for the same conditions, the later stays."""
     found: list[PlanPart] = []
     for part in parts:
         if earlier := part_for(found, part.weights):
             found.remove(earlier)
-            pins = {(p.conditions, p.target, p.binds): p for p in (*earlier.pins, *part.pins)}
-            pictures = dict.fromkeys((*earlier.pictures, *part.pictures))
-            lists = {"pins": tuple(pins.values()), "pictures": tuple(pictures)}
-            part = part.after(earlier).model_copy(update=lists)
+            pins = {(pin.conditions, pin.target): pin for pin in (*earlier.pins, *part.pins)}
+            kept = tuple(pins.values())[-MOST_PICTURES:]
+            part = part.after(earlier).model_copy(update={"pins": kept})
         found.append(part)
     return tuple(found)
 
 
 def knowledge_in(part: PlanPart) -> PlanPart:
-    """Leaves out how it sampled, and the entries that only that needed."""
-    newest = Learned(entries=part.entries)
-    entries = tuple(each for each in part.entries if newest.fitting(each.conditions) is each)
-    return PlanPart(weights=part.weights, entries=entries, scores=part.scores)
+    """Leaves out how it sampled."""
+    return PlanPart(weights=part.weights, scores=part.scores)

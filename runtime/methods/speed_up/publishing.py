@@ -1,9 +1,10 @@
 """Puts one plan for the whole queue into its saved pictures and /history.
 
-ComfyUI has made its cache keys before any node starts, so what is written into the running prompt
-changes neither this queue nor the next.
+It goes into each Speed Up's `_meta` in the prompt, and its properties in the workflow. No cache key
+looks at either, so ComfyUI samples the same nodes as without it.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -20,37 +21,34 @@ from ....cache_backends.learning.learned import PlanPart
 from ...options import Options
 from ...reporting import journal
 from ...reporting.events import prompt_server, running_extra_data
-from ...reporting.graph import Graph
+from ...reporting.graph import Graph, display_id
 from . import plans
 
-NAME, HISTORY = "slipstream_plans", "slipstream_speed_up"
-
-
-class Published(str):
-    """A plan that was written over the `given` one. To a node and a signature it is still that."""
-
-    given = ""
-
-    def __repr__(self) -> str:
-        return repr(self.given)
+NAME, HISTORY, MOST_SAMPLERS = "slipstream_plans", "slipstream_speed_up", 256
 
 
 class QueuedNode(dict[str, Any]):
     """A prompt's Speed Up. ComfyUI shows a sampler the prompt, but not the workflow beside it."""
 
-    saved: Options  # It is the same node in the workflow that pictures will hold.
+    properties: Options  # They are the same node's, in the workflow that pictures will hold.
+    saved_plan: object  # It came with the workflow or the prompt.
 
 
 @dataclass
-class _Sampled:
-    prompt: str | None = None
-    parts: list[PlanPart] = field(default_factory=list)  # A detailer samples several times.
+class Queue:
+    carried_plan: str | None = None
+    # For each sampler as the page shows it, these hold its last run's report.
+    reports: dict[str | None, list[Any]] = field(default_factory=dict)
+    unwritten: list[PlanPart] = field(default_factory=list)
 
 
-@lru_cache(256)
-def _sampled_by(signature: str) -> _Sampled:
-    """Keeps how a sampler last ran, for the queues in which ComfyUI reuses its result."""
-    return _Sampled()
+@lru_cache(32)
+def of_queue(prompt_id: str | None) -> Queue:
+    return Queue()
+
+
+# It keeps how each sampler last ran, by its class and signature, for when ComfyUI reuses a result.
+_sampled: dict[tuple[str, str], tuple[str | None, list[PlanPart]]] = {}
 
 
 def note_queued(request: Options) -> Options:
@@ -58,11 +56,13 @@ def note_queued(request: Options) -> Options:
     for key, node in request.get("prompt", {}).items():
         if node.get("class_type") == plans.NODE:
             request["prompt"][key] = queued = QueuedNode(node)
-            queued.saved = _in_workflow(request, key) or {}
+            queued.properties = _properties(request, key)
+            meta = queued.setdefault("_meta", {})
+            queued.saved_plan = meta.get(plans.SAVED) or queued.properties.get(plans.SAVED)
     return request
 
 
-def _in_workflow(request: Options, key: str) -> Options | None:
+def _properties(request: Options, key: str) -> Options:
     """Finds the node that an id such as "12:3" names. A caller of the API may send no workflow."""
     with suppress(LookupError, TypeError, AttributeError, StopIteration):
         graph = workflow = request["extra_data"]["extra_pnginfo"]["workflow"]
@@ -72,66 +72,91 @@ def _in_workflow(request: Options, key: str) -> Options | None:
         for part in key.split(":"):
             node = next(each for each in graph["nodes"] if str(each["id"]) == part)
             graph = subgraphs.get(node["type"])
-        return node if node["type"] == plans.NODE else None
-    return None
+        if node["type"] == plans.NODE and isinstance(node.setdefault("properties", {}), dict):
+            return node["properties"]
+    return {}
 
 
-def carry_cached_stages() -> None:
-    """Sees to it that a picture gets its plan even if no sampler runs in this queue."""
+def saved_parts(node: str | None) -> tuple[PlanPart, ...]:
+    """Returns what the node's workflow was saved with. Raises a ValueError if it is unreadable."""
+    graph = Graph.running()
+    text = getattr(graph.node(display_id(node) or ""), "saved_plan", None) if graph else None
+    return plans.parts_in(text) if isinstance(text, str) else ()
+
+
+def has_sampled() -> bool:
+    """Tells whether the running node has sampled before in this queue, as a tiled upscale does."""
+    sampler = display_id(journal.executing_node())
+    return Graph.running() is not None and sampler in of_queue(journal.executing_prompt()).reports
+
+
+def watch_the_queue() -> None:
     if prompt_server() and NAME not in get_progress_state().handlers:
-        add_progress_handler(_AtFirstNode(NAME))
+        add_progress_handler(_Watcher(NAME))
 
 
-class _AtFirstNode(ProgressHandler):
+class _Watcher(ProgressHandler):
     def start_handler(self, node_id: str, state: NodeProgressState, prompt_id: str) -> None:
-        self.disable()
+        """A picture gets its plan even if no sampler runs in this queue."""
+        if not hasattr(self, "_has_started"):
+            self._has_started = True
+            self._write(prompt_id)
+
+    def finish_handler(self, node_id: str, state: NodeProgressState, prompt_id: str) -> None:
+        if of_queue(prompt_id).unwritten:
+            self._write(prompt_id)
+
+    @staticmethod
+    def _write(prompt_id: str) -> None:
         try:
-            _write(Graph(get_progress_state().dynprompt), ())
+            _write(Graph(get_progress_state().dynprompt), of_queue(prompt_id))
         except Exception:  # It would end ComfyUI's thread.
             journal.logger.warning("Slipstream could not save Speed Up's plan.", exc_info=True)
 
 
 def publish(report: Any, node: str | None, parts: tuple[PlanPart, ...]) -> None:
-    """Adds a run's parts to the queue's plan, and gives that to all of the queue's reports."""
+    """Adds a run's parts to the queue's plan. Those of tiles wait until their node is done."""
     graph, sampler, prompt = Graph.running(), journal.executing_node(), journal.executing_prompt()
-    reports = [report]
-    if graph and sampler:
-        sampled = _sampled_by(graph.signatures()(graph.prompt.get_display_node_id(sampler)))
-        sampled.parts = [*sampled.parts * (sampled.prompt == prompt), *parts]
-        sampled.prompt = prompt
-        earlier: list[Any] = [run["cache"] for run in journal.runs_of(prompt)]
-        reports += (each for each in earlier if each and "plan" in each)
+    if graph is None or sampler is None:
+        if parts:
+            _give_plan([report], plans.packed(plans.joined(parts)))
+        return
+    queue, shown, is_tile, reports = of_queue(prompt), display_id(sampler), has_sampled(), [report]
     if (extra := running_extra_data()) is not None:
         # A node's own entry in /history is made before sampling, so this goes beside the prompt.
-        extra[HISTORY] = [
-            *extra.get(HISTORY, ()),
-            {"node": node, "sampler_node": sampler, **report},
-        ]
-        reports += extra[HISTORY]
-    text = _write(graph, parts) if graph else plans.packed(plans.joined(parts)) if parts else ""
-    for each in reports if text else ():
-        each.update(plan=plans.PINNED + text, carried_plan=plans.CARRIED + text)
+        reports.append({"node": node, "sampler_node": sampler, **report})
+        extra.setdefault(HISTORY, []).append(reports[-1])
+    _give_plan(queue.reports.get(shown, []), None)
+    queue.reports[shown] = reports
+    key = graph.node(shown or sampler).get("class_type", ""), graph.signatures()(shown or sampler)
+    made_by, earlier = _sampled.pop(key, (None, []))
+    _sampled[key] = prompt, [*earlier, *parts] if made_by == prompt else list(parts)
+    for oldest in list(_sampled)[:-MOST_SAMPLERS]:
+        del _sampled[oldest]
+    queue.unwritten += parts
+    if not is_tile:
+        _write(graph, queue)
 
 
-def _write(graph: Graph, latest: tuple[PlanPart, ...]) -> str:
-    signature, nodes = graph.signatures(), graph.prompt.get_original_prompt()
-    samplers = (
-        key for key in nodes if {"model", "guider", "basic_pipe"} & nodes[key]["inputs"].keys()
-    )
-    parts = plans.joined(
-        [*(p for key in samplers for p in _sampled_by(signature(key)).parts), *latest]
-    )
-    if not parts:
-        return ""
+def _write(graph: Graph, queue: Queue) -> None:
+    nodes, latest = graph.prompt.get_original_prompt(), queue.unwritten
+    queue.unwritten = []
+    if not (parts := plans.joined([*_parts_of(nodes, graph.signatures()), *latest])):
+        return
     text = plans.packed(parts)
+    queue.carried_plan = plans.CARRIED + text
+    _give_plan([each for reports in queue.reports.values() for each in reports], text)
     for node in nodes.values():
-        given = node["inputs"].get("plan", "")
-        is_ours = isinstance(node, QueuedNode) and isinstance(given, str)  # Else it is a link.
-        if is_ours and not given.lstrip().startswith(plans.PINNED):
-            node["inputs"]["plan"] = published = Published(plans.CARRIED + text)
-            published.given = getattr(given, "given", given)
-            if isinstance(widgets := node.saved.get("widgets_values"), list) and widgets:
-                widgets[1:2] = [str(published)]
-            if isinstance(named := node.saved.get("widgets_values_named"), dict):
-                named["plan"] = str(published)
-    return text
+        if isinstance(node, QueuedNode):
+            node["_meta"][plans.SAVED] = node.properties[plans.SAVED] = queue.carried_plan
+
+
+def _parts_of(nodes: Options, signature: Callable[[str], str]) -> list[PlanPart]:
+    classes = {class_type for class_type, _ in _sampled}
+    keys = [(n["class_type"], signature(k)) for k, n in nodes.items() if n["class_type"] in classes]
+    return [part for key in keys if key in _sampled for part in _sampled[key][1]]
+
+
+def _give_plan(reports: list[Any], text: str | None) -> None:
+    for each in reports:
+        each.update(plan=text and plans.PINNED + text, carried_plan=text and plans.CARRIED + text)

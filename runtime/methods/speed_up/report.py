@@ -5,21 +5,24 @@ from dataclasses import asdict, dataclass, field
 
 import torch
 
-from ....cache_backends.learning.advice import DRAFT_DB, Adviser
-from ....cache_backends.learning.records import Forecasts, Kind, Recipe, Score
+from ....cache_backends.learning.choosing import near
+from ....cache_backends.learning.records import Score
+from ....cache_backends.learning.rules import Adviser, Rules
 from ...blocks.memory import MemoryPlan
-from ...reporting.records import Note, counted, method_report
+from ...reporting.records import Note, method_report
 from ...sampling.timeline import Timeline
 from ..cache import CacheReport, not_finite
+from ..learning.check import Check
 from ..learning.curve import CurvePoint, curve_of
 
-KINDS = {"profile": "a learned profile", "default": "the default policy", "shorter": "fewer steps"}
+DRAFT = Rules.draft_db
+LEAST_USEFUL = 15  # No message advises a lower fidelity than this.
 # They rest on what others report of FLUX, Wan and H3. A test holds docs/speed-up.md to them.
 MEANINGS = {
     35: "closer than most real models repeat themselves, so little can be skipped",
     28: "about the change that another attention kernel makes",
     25: "about the change that int8 weights make",
-    20: f"about the change that fp8 weights make. Up to {DRAFT_DB:g} it is a draft, and may blur",
+    20: f"about the change that fp8 weights make. Up to {DRAFT:g} it is a draft, and may blur",
 }
 
 
@@ -29,19 +32,32 @@ class Outcome:
     samplers: int  # This many share what the final picture may lose.
     replaced: str | None
     memory: MemoryPlan | None
+    steps: int = 0
     state: str = "settled"  # Or it is "learning", "carried" or "pinned".
-    recipe: Recipe | None = None  # The delivered picture was made by it.
+    used: str = "plain"
     is_repeat: bool = False
-    is_old_plan: bool = False
     plan_fits: bool | None = None
-    forecasts: Forecasts = "usual"  # It tells of the first run.
-    failure: str = ""  # It tells of the delivered run's forecasts.
-    tried: list[Kind] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
+    failure: str = ""  # It says why the delivered run's forecasts cannot be trusted.
+    estimate: float | None = None  # It is the delivered picture's likely PSNR.
+    is_measured: bool = False  # Measure Fidelity has compared it with the plain picture.
+    was_sampled_again: bool = False
+    trial: Score | None = None
     extra_evaluations: int = 0
     causes: list[str] = field(default_factory=list)  # They say why it could learn nothing.
     faults: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+
+    def add(self, check: Check, scores: list[Score], likely: float | None) -> None:
+        best = check.best
+        self.used, self.failure, self.notes = best.recipe.kind, best.failure, check.notes
+        self.extra_evaluations = check.spent - best.evaluations
+        self.was_sampled_again = best is not check.first
+        self.trial = next((s for s in scores if s.evaluations != best.evaluations), None)
+        own = [min(each.decibels) for each in scores if each is not self.trial]
+        self.is_measured, likely = bool(own), own[0] if own else likely
+        self.estimate = None if likely is None else round(likely - self.shared, 1)
+        if self.extra_evaluations:
+            self.state = "learning"
 
     @property
     def target(self) -> float:
@@ -64,6 +80,8 @@ class SpeedUpReport(CacheReport):
     expected: list[CurvePoint]
     checked_pictures: int
     can_gain: bool
+    checks_next: bool
+    check: dict[str, float] | None
     less_work_so_far: float | None
     cannot_learn: str | None
     plan_fits: bool | None
@@ -75,17 +93,19 @@ def speed_up_report(
     outcome: Outcome, adviser: Adviser | None, timeline: Timeline, latent: torch.Tensor
 ) -> SpeedUpReport:
     real, count = timeline.real_evaluations(), len(timeline.evaluations)
-    estimate = _estimate(outcome, adviser) if adviser else None
     if not latent.isfinite().all():
         notes = [not_finite(count - real, count)]
     elif adviser is None:
-        notes = [Note(f"it gave the plain picture, because {outcome.causes[0]}.", is_warning=True)]
+        notes = [Note(f"nothing was skipped, because {outcome.causes[0]}.", is_warning=True)]
     else:
-        notes = _this_picture(outcome, real, count, estimate) + _prospects(outcome, adviser)
+        notes = [_work(outcome, real, count), *_closeness(outcome, real < count)]
+        notes += [*_prospects(outcome, adviser), *outcome.notes]
     notes += [Note(fault, is_warning=True) for fault in outcome.faults]
     if outcome.replaced:
         notes.append(Note(f"It replaced the {outcome.replaced} that an earlier node put on."))
-    choice = adviser and adviser.choice
+    later, trial = adviser.choice.evaluations if adviser else count, outcome.trial
+    checks_next = bool(adviser and adviser.advice().trial) and outcome.state != "pinned"
+    scores = near(adviser.settings, adviser.known) if adviser else []
     return {
         "name": "Speed Up",
         "settings": {"fidelity": outcome.fidelity},
@@ -93,16 +113,18 @@ def speed_up_report(
         "signal": None,
         "memory": asdict(outcome.memory) if outcome.memory else None,
         "state": outcome.state if adviser else "off",
-        "used": outcome.recipe.kind if outcome.recipe else "plain",
+        "used": outcome.used,
         "evaluations": real,
         "plain_evaluations": count,
         "extra_evaluations": outcome.extra_evaluations,
-        "later_evaluations": choice.evaluations if choice else count,
-        "estimate": estimate,
-        "expected": curve_of(adviser.scored, count, outcome.shared) if adviser else [],
-        "checked_pictures": adviser.checked_pictures if adviser else 0,
-        "can_gain": bool(adviser and adviser.can_gain()),
-        "less_work_so_far": adviser.less_work() if adviser else None,
+        "later_evaluations": later,
+        "estimate": outcome.estimate,
+        "expected": _curve(outcome, adviser) if adviser else [],
+        "checked_pictures": len({each.picture for each in scores}),
+        "can_gain": later < count or checks_next,
+        "checks_next": checks_next,
+        "check": trial and {"evaluations": trial.evaluations, "psnr": min(trial.decibels)},
+        "less_work_so_far": adviser.account.less_work() if adviser else None,
         "cannot_learn": next(iter(outcome.causes), None),
         "plan_fits": outcome.plan_fits,
         "plan": None,
@@ -111,68 +133,64 @@ def speed_up_report(
     }
 
 
-def _estimate(outcome: Outcome, adviser: Adviser) -> float | None:
-    """Returns this picture's likely PSNR, or None where it is the plain one or nothing is known."""
-    recipe = outcome.recipe
-    if recipe is None or recipe.kind == "plain" or outcome.failure:
-        return None
-    if not adviser.chooser.has_scored(recipe.kind):
-        return None
-    (estimate,) = adviser.chooser.estimates([(recipe.kind, recipe.evaluations)])
-    return round(estimate.median - outcome.shared, 1)
+def _curve(outcome: Outcome, adviser: Adviser) -> list[CurvePoint]:
+    estimates = adviser.estimates if adviser.known else []
+    return curve_of(estimates, adviser.settings.evaluations, outcome.shared)
 
 
-def _this_picture(outcome: Outcome, real: int, count: int, estimate: float | None) -> list[Note]:
-    kind = outcome.recipe.kind if outcome.recipe else "plain"
-    if kind == "plain" or real >= count:
-        notes = [Note("this is the plain picture.")]
-    else:
-        work = f"{real} of {count} evaluations, {count / max(real, 1):.1f}x less work"
-        notes = [Note(f"ran {work}, by {KINDS[kind]}.")]
+def _work(outcome: Outcome, real: int, count: int) -> Note:
+    """A sampler such as heun runs the model twice in a step."""
+    unit, extra = "steps" if count == outcome.steps else "model runs", outcome.extra_evaluations
+    text = f"computed {real} of {count} {unit}" if real < count else f"computed all {count} {unit}"
+    if outcome.was_sampled_again:
+        text += f", after {extra} on a fast picture that was not close enough"
+    elif extra:
+        text += f", and {extra} more to check whether fewer would do"
+    if real + extra != count:
+        text += f". That is {_against_plain(count / max(real + extra, 1))}"
+    return Note(f"{text}.")
+
+
+def _against_plain(ratio: float) -> str:
+    if ratio >= 1.05:
+        return f"{ratio:.1f}x less work than without Speed Up"
+    if ratio <= 0.97:
+        return f"{1 / ratio - 1:.0%} more work than without Speed Up"
+    return "about as much work as without Speed Up"
+
+
+def _closeness(outcome: Outcome, has_skipped: bool) -> list[Note]:
+    notes, estimate, asked = [], outcome.estimate, f"{outcome.fidelity:g}"
     if outcome.is_repeat:
-        notes.append(Note("That is how it made this seed's picture before."))
-    if outcome.is_old_plan:
-        notes.append(Note("It follows a plan of Slipstream 0.2. Empty plan to let it learn on."))
-    if estimate is not None:
-        notes.append(Note(f"This picture should have about {estimate:.0f} dB."))
-    is_unchecked = kind != "plain" and real < count and not outcome.scores
-    if is_unchecked and (outcome.failure or outcome.forecasts == "unusual"):
-        cause = outcome.failure or "its forecasts were not as good or bad as usual"
-        notes.append(Note(f"it may be under your fidelity, since {cause}.", bool(outcome.failure)))
-    if outcome.extra_evaluations:
-        kept = (f", and {s.evaluations} kept {min(s.decibels):.0f} dB" for s in outcome.scores[:1])
-        extra = counted(outcome.extra_evaluations, "more evaluation")
-        notes.append(Note(f"Checking a faster run of it took {extra}{next(kept, '')}."))
-    if outcome.causes:
-        notes.append(Note(f"it learned nothing, because {outcome.causes[0]}.", is_warning=True))
-    return notes + outcome.notes
+        notes.append(Note("It sampled this seed the same way before."))
+    if not has_skipped or outcome.is_measured:  # Measure Fidelity says how close it is.
+        return notes
+    if outcome.failure or (estimate is not None and estimate < outcome.fidelity):
+        cause = outcome.failure or f"it has about {estimate:.0f} dB"
+        text = f"this picture is probably under your fidelity of {asked}, since {cause}."
+        notes.append(Note(f"{text} Look at it, or sample it plainly.", is_warning=True))
+    elif estimate is not None:
+        text = (
+            f"This picture's fidelity is probably about {estimate:.0f} dB; you asked for {asked}."
+        )
+        notes.append(Note(text))
+    return notes
 
 
 def _prospects(outcome: Outcome, adviser: Adviser) -> list[Note]:
-    if outcome.state == "pinned" or outcome.is_old_plan or outcome.causes:
+    if outcome.causes:
+        return [Note(f"it learned nothing, because {outcome.causes[0]}.", is_warning=True)]
+    if outcome.state == "pinned":
         return []
-    choice, count, asked = adviser.choice, adviser.plain.evaluations, f"{outcome.fidelity:g} dB"
-    checked = f"From {counted(adviser.checked_pictures, 'checked picture')} of this kind"
-    checked = checked if adviser.checked_pictures else "From other settings"
-    if choice:
-        kept = f"nine in ten should keep {choice.tenth_percentile - outcome.shared:.0f} dB"
-        text = f"Later pictures will take {choice.evaluations} of {count}. {checked}, {kept}"
-        notes = [Note(f"{text}; you asked for {asked}.")]
-    elif not adviser.estimates:
-        notes = [Note("These steps are too few to skip any.")]
-    elif adviser.can_gain() or not adviser.checked_pictures:
-        notes = [Note(f"It is not yet sure of a way that keeps {asked}.")]
-    else:
-        best = max(
-            (p["tenth_percentile"] for p in curve_of(adviser.scored, count, outcome.shared)),
-            default=0,
-        )
-        remedy = f" Lower fidelity to {math.floor(best)} to go faster."
-        remedy *= 15 <= best < outcome.fidelity
-        notes = [Note(f"{checked}, nothing faster keeps {asked}, so it samples plainly.{remedy}")]
-    if outcome.samplers > 1:
-        notes.append(Note(f"It leaves room for the errors of {outcome.samplers} samplers in all."))
-    if ratio := adviser.less_work():
-        work = f"{ratio:.1f}x less work" if ratio >= 1 else f"{1 / ratio - 1:.0%} more work"
-        notes.append(Note(f"So far, checks included, it has done {work} than plain sampling."))
+    notes, asked = [], f"a fidelity of {outcome.fidelity:g}"
+    if not adviser.estimates:
+        notes.append(Note("These steps are too few to skip any."))
+    elif adviser.choice == adviser.plain and not adviser.advice().trial:
+        best = max((point["tenth_percentile"] for point in _curve(outcome, adviser)), default=0)
+        text = f"It knows no faster way that keeps {asked} here, and will check now and then."
+        if LEAST_USEFUL <= best < outcome.fidelity:
+            text += f" Lower fidelity to {math.floor(best)} to go faster."
+        notes.append(Note(text))
+    if ratio := adviser.account.less_work():
+        notes.append(Note(f"All pictures on this model so far: {_against_plain(ratio)}."))
     return notes

@@ -110,17 +110,16 @@ def test_every_template_opens_from_the_browser(comfy, server, thorough):
 
 
 def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
-    workflow = demo("flux_cache_dit", 28)
-    ui_node(workflow, "EmptySD3LatentImage")["widgets_values"][2] = 48  # so that it lasts
-    comfy.load(workflow)
+    def step_by_step():
+        for done in range(1, 8):
+            (comfy.server.folder / "output" / "go on").touch()
+            if done < 7:
+                expect(comfy.panel(REPORT).locator("[data-state]")).to_have_count(done)
+
+    comfy.load(demo("flux_cache_dit", 28))
+    comfy.insert("WaitInEachCall", "KSampler")
     comfy.look_at(REPORT)
-    comfy.panel(REPORT).evaluate(
-        """(panel) => { window.barCounts = new Set(); new MutationObserver(() =>
-            barCounts.add(panel.querySelectorAll("[data-state]").length))
-            .observe(panel, {childList: true}) }"""
-    )
-    (run,) = runs_of(comfy.queue())
-    assert len(comfy.page.evaluate("[...barCounts]")) > 5
+    (run,) = runs_of(comfy.queue(step_by_step))
     assert_bars_agree(comfy.panel(REPORT), run)
     expect(comfy.panel(REPORT)).to_contain_text(f"estimated{run['estimated_speedup']:.2f}")
     step = next(step for step in run["steps"] if step["state"] == "reused")

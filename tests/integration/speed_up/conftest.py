@@ -13,7 +13,7 @@ def learned_once():
 
 @pytest.fixture
 def settled(profiles, learned_once, models):
-    """Gives a model whose next audit is some queues away. Its file is made once, and copied."""
+    """Gives a model whose next check is some queues away. Its file is made once, and copied."""
     from support.speed_up import queues, sped_up
 
     model, folder = models.shared_model("flux"), profiles / "speed_up"

@@ -45,10 +45,11 @@ def test_the_first_queue_gives_the_half_run_and_every_seed_repeats(flux):
     assert made[0].equals(sample(auto_cache(flux), STEPS)) and cost(reports[0]) <= 0.8
     assert [each.blocks / plain.blocks for each in made] == pytest.approx(list(map(cost, reports)))
     assert max(accumulate(cost(each) - 1 for each in reports)) < 0
-    assert {each["used"] for each in reports} >= {"default", "plain"}
+    assert [each["used"] for each in reports[:3]] == ["default", "plain", "default"]
     assert cost(reports[-1]) < 0.5 and not any(each["warning"] for each in reports)
-    saved = len(reports) / sum(map(cost, reports))
-    assert f"checks included, it has done {saved:.1f}x less work" in made[-1].message
+    decodes = sum(bool(each["extra_evaluations"]) for each in reports) / STEPS
+    saved = len(reports) / (sum(map(cost, reports)) + decodes)
+    assert f"on this model so far: {saved:.1f}x less work" in made[-1].message
     for seed, first in enumerate(made):
         again = sample(sped_up(flux), STEPS, seed=seed)
         assert again.equals(first) and again.run["cache"]["extra_evaluations"] == 0
@@ -66,8 +67,11 @@ def test_the_first_queue_gives_the_half_run_and_every_seed_repeats(flux):
 )
 def test_the_plain_run_is_the_reference_where_the_half_run_cannot_serve(fidelity, job):
     model, job = shared_model("flux"), {"steps": STEPS} | job
-    first = sample(sped_up(model, fidelity), **job)
-    assert first.equals(sample(model, **job)) and 1 < cost(first.run["cache"]) <= 1.5
+    count = 2 if job["steps"] >= 18 else 1  # A long run's first picture is not checked.
+    made = [sample(sped_up(model, fidelity), seed=seed, **job) for seed in range(count)]
+    assert all(each.equals(sample(model, seed=seed, **job)) for seed, each in enumerate(made))
+    *first, checked = (cost(each.run["cache"]) for each in made)
+    assert set(first) <= {1} and 1 < checked <= 1.5
 
 
 def test_two_fast_runs_that_are_off_alike_are_caught_by_a_plain_one():
@@ -81,16 +85,14 @@ def test_two_fast_runs_that_are_off_alike_are_caught_by_a_plain_one():
     model, run = shared_model("flux").clone(), []
     model.set_model_unet_function_wrapper(kicked)
     reports = queues(sped_up(model), 9)
-    assert reports[0]["used"] == "default" and reports[1]["later_evaluations"] < 10
+    assert reports[0]["used"] == "default" and reports[0]["later_evaluations"] < 10
     assert [each["used"] for each in reports[-2:]] == ["plain"] * 2
 
 
-def test_audits_grow_rare_and_never_end():
-    reports = queues(sped_up(shared_model("flux"), 15), 48, 8)
-    audits = [index for index, each in enumerate(reports) if each["state"] == "learning"]
-    assert audits[:2] == [0, 1] and audits[-1] > 24
-    gaps = [b - a for a, b in pairwise(audits)]
-    assert gaps == sorted(gaps) and gaps[-1] > 20
+def test_checks_grow_rare_and_never_end():
+    reports = queues(sped_up(shared_model("flux"), 15), 44, 8)
+    checks = [index for index, each in enumerate(reports) if each["state"] == "learning"]
+    assert checks[1] < 4 and len(checks) == 3 and checks[-1] > 24
 
 
 CHANGES = {
@@ -102,28 +104,23 @@ CHANGES = {
     "LoRA": lambda m: (patches.lora(m, 0.1), {}),
     "control": lambda m: (m, {"positive": random_text(1, control=patches.FixedControl())}),
     "prompt": lambda m: (m, {"positive": random_text(7, 11)}),
-    "8 steps": lambda m: (m, {"steps": 7}),
+    "sampler": lambda m: (m, {"sampler": "dpmpp_2m"}),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.older_comfyui
-def test_a_change_that_may_matter_is_audited_at_once(settled, change):
+def test_a_change_starts_from_what_the_model_has_shown(settled, change):
     model, job = CHANGES[change](settled)
-    assert report(sped_up(model), **job)["state"] == "learning"
-    assert report(sped_up(settled))["state"] == "settled"
+    fast = sample(sped_up(model), STEPS, **job)
+    assert fast.run["cache"]["state"] == "settled" and cost(fast.run["cache"]) < 0.6
+    assert decibels(sample(model, STEPS, **job), fast) > 25
 
 
-def test_a_sampler_is_another_job_once_it_adds_noise():
-    model, latent = sped_up(shared_model("flux")), empty_latent(shared_model("flux"))
-    sigmas, states = torch.linspace(1, 0, 9), []
-    for seed, eta in enumerate((0, 0, 0, 1)):
-        sampler = comfy.samplers.ksampler("euler_ancestral", {"eta": eta})
-        noise, texts = comfy.sample.prepare_noise(latent, seed), (random_text(1), random_text(2))
-        with torch.inference_mode():
-            comfy.sample.sample_custom(model, noise, 1, sampler, sigmas, *texts, latent, seed=seed)
-        states.append(journal.current_runs()[-1]["cache"]["state"])
-    assert states[2:] == ["settled", "learning"]
+def test_a_plot_of_lora_strengths_is_cheaper_than_plain_sampling():
+    model = shared_model("flux")
+    reports = [report(sped_up(patches.lora(model, step / 10)), 8) for step in range(1, 13)]
+    assert sum(map(cost, reports)) < 12 and sum(cost(each) > 1 for each in reports) == 2
 
 
 def test_jobs_that_differ_in_steps_denoise_cfg_shift_or_fidelity_share_evidence(settled):
@@ -139,30 +136,27 @@ def test_jobs_that_differ_in_steps_denoise_cfg_shift_or_fidelity_share_evidence(
         assert found["state"] == "settled" and cost(found) < 0.6, job
 
 
-def test_a_picture_whose_forecasts_miss_more_is_audited_and_the_better_run_delivered(settled):
+def test_a_picture_whose_forecasts_miss_more_is_sampled_again_or_says_so(settled):
     def rough(apply, call):
         noise = patches.seeded(1, 16, 8, 8, seed=round(float(call["timestep"][0]) * 1e5))
-        return apply(call["input"], call["timestep"], **call["c"]) + level * noise.to(call["input"])
+        return apply(call["input"], call["timestep"], **call["c"]) + 0.5 * noise.to(call["input"])
 
-    model, level, shown = settled.clone(), 0, []
+    model, shown = settled.clone(), []
     model.set_model_unet_function_wrapper(rough)
-    assert queues(sped_up(model), 6)[-1]["state"] == "settled"
-    level = 0.5
-    ours = sample(sped_up(model), STEPS, callback=lambda _, x0, *rest: shown.append(x0))
-    assert ours.run["cache"]["state"] == "learning" and cost(ours.run["cache"]) <= 1.5
+    ours = sample(sped_up(model, 33), STEPS, callback=lambda _, x0, *rest: shown.append(x0))
+    assert "not close enough" in ours.message and cost(ours.run["cache"]) <= 1.5
     assert ours.equals(sample(model, STEPS, callback=lambda _, x0, *rest: shown.append(x0)))
     assert shown[-1].equal(shown[-1 - STEPS])  # It is the sampler's denoised_output.
 
 
-def test_seeds_of_an_easy_prompt_do_not_speak_for_a_hard_one():
+def test_an_easy_prompt_does_not_speak_for_a_hard_one():
     model = subject("demo-flux").model
     easy = queues(sped_up(model, 30), 4, 28, **demo_job("red ball grass left"))[-1]
     job = demo_job("white ring slate")
-    hard = queues(sped_up(model, 30), 4, 28, **job)
-    assert hard[0]["state"] == "learning" and "learning" in [each["state"] for each in hard[1:]]
-    assert hard[-1]["later_evaluations"] > easy["later_evaluations"]
-    back = report(sped_up(model, 30), 28, **demo_job("red ball grass left"))
-    assert back["later_evaluations"] < hard[-1]["later_evaluations"]
+    hard = [sample(sped_up(model, 30), 28, seed=seed, **job) for seed in range(8)]
+    assert hard[0].run["cache"]["estimate"] < easy["estimate"]
+    found = [decibels(sample(model, 28, seed=seed, **job), each) for seed, each in enumerate(hard)]
+    assert sum(each >= 30 for each in found) >= 6  # That is the promise for the worst stores.
 
 
 @pytest.mark.parametrize(
@@ -172,15 +166,10 @@ def test_a_job_that_cannot_gain_is_tried_and_then_stops_paying(steps, sampler):
     model = shared_model("flux")
     reports = queues(sped_up(model, 70), 6, steps, sampler=sampler)
     assert 0 < sum(cost(each) - 1 for each in reports) <= 1 and max(map(cost, reports)) <= 1.5
-    assert cost(reports[-1]) == 1 and "nothing faster keeps 70 dB" in reports[-1]["message"]
-    kinds = {"default", "profile", "shorter"} if sampler == "euler" else {"default"}
-    assert {score.kind for score in stored(model).scores} == kinds
-
-
-def test_every_rival_gets_its_trial_where_there_is_a_gain():
-    model = shared_model("flux")
-    queues(sped_up(model, 20), 15, 8)
-    assert {score.kind for score in stored(model).scores} == {"default", "profile", "shorter"}
+    assert (
+        cost(reports[-1]) == 1
+        and "no faster way that keeps a fidelity of 70" in reports[-1]["message"]
+    )
 
 
 def test_above_a_draft_it_refuses_a_plan_that_blurs():
@@ -220,9 +209,9 @@ def test_it_learns_from_measure_fidelity_which_names_a_miss(settled):
         assert run["cache"]["checked_pictures"] == before + 1
         assert ("under the 25 dB" in run["fidelity"]["message"]) == (vae is not VAE)
         if vae is VAE:
-            assert stored(settled).scores[-1].decibels[0] == pytest.approx(
-                run["fidelity"]["psnr"], abs=0.01
-            )
+            measured = pytest.approx(run["fidelity"]["psnr"], abs=0.06)
+            assert stored(settled).scores[-1].decibels[0] == measured
+            assert run["cache"]["estimate"] == measured and "dB" not in run["cache"]["message"]
 
 
 @pytest.mark.older_comfyui
@@ -271,9 +260,8 @@ def test_forecasts_that_fail_never_leave_a_ruined_picture(settled):
 @pytest.mark.slow
 def test_two_samplers_keep_the_promise_on_the_final_video():
     setting = Setting("demo-wan", "simple", "euler", 16, 7)
-    result = benchmark.measure(benchmark.Job(setting, 22, switch=8), 5)
-    assert result.met == 5 and benchmark.less_work(result.queues[3:]) > 1.05
-    assert "2 samplers" in result.queues[-1].reports[0]["message"]
+    result = benchmark.measure(benchmark.Job(setting, 25, switch=8), 5)
+    assert result.met == 5 and benchmark.less_work(result.queues[3:]) > 1.1
 
 
 def test_the_default_and_what_the_values_mean():

@@ -25,27 +25,37 @@ pytestmark = pytest.mark.older_comfyui
 
 
 @pytest.mark.parametrize("form", ["plan", "carried_plan"])
-def test_a_plan_gives_its_own_picture_and_then_what_its_message_says(profiles, form):
+def test_a_plan_gives_its_own_picture_and_is_fast_at_once(profiles, form):
     model = shared_model("flux")
-    for seed in range(3):  # The first two are audited.
+    for seed in range(3):  # The first two are checked.
         first = sample(sped_up(model), STEPS, seed=seed)
         plan, later = first.run["cache"][form], first.run["cache"]["later_evaluations"]
         kept = profiles.rename(profiles.with_name("kept"))
         assert sample(sped_up(model, plan=plan), STEPS, seed=seed).equals(first)
         other = report(sped_up(model, plan=plan), seed=50)
-        assert f"will take {later} of {STEPS}" in first.message and later < STEPS
-        assert (other["evaluations"], other["extra_evaluations"]) == (later, 0)
-        assert profiles.exists() == (form == "carried_plan") and len(plan) < 12000
+        assert other["extra_evaluations"] == 0 and later < STEPS / 2
+        assert other["evaluations"] == pytest.approx(later, abs=form == "carried_plan")
+        assert profiles.exists() == (form == "carried_plan") and len(plan) < 2000
         shutil.rmtree(profiles, ignore_errors=True)
         kept.rename(profiles)
 
 
-def test_a_plan_that_arrives_is_kept_and_adapts(settled, profiles):
-    plan, known = report(sped_up(settled))["carried_plan"], stored(settled).scores
+def test_a_plan_that_arrives_adapts_and_its_scores_are_not_stored(settled, profiles):
+    plan = report(sped_up(settled))["carried_plan"]
     shutil.rmtree(profiles)
     other = report(sped_up(settled, plan=plan), 26, latent=empty_latent(settled, side=16))
-    assert cost(other) < 0.6 and other["plan_fits"] is False
-    assert stored(settled).scores == known and cost(report(sped_up(settled), seed=9)) < 0.6
+    assert cost(other) < 0.6 and other["plan_fits"] is False and not stored(settled).scores
+
+
+def test_scores_that_are_too_hopeful_give_way_to_the_first_own_check(settled, profiles):
+    content = unpacked(report(sped_up(settled, 45))["carried_plan"])
+    score = content["parts"][0]["scores"][0] | {"evaluations": 3, "decibels": [60]}
+    content["parts"][0]["scores"] = [score | {"picture": str(i)} for i in range(24)]
+    shutil.rmtree(profiles)
+    model = sped_up(settled, 45, packed(content, plans.CARRIED))
+    made = [sample(model, STEPS, seed=seed) for seed in range(1, 9)]
+    found = [decibels(sample(settled, STEPS, seed=i), each) for i, each in enumerate(made, 1)]
+    assert found[0] < 45 < min(found[3:])
 
 
 def test_a_carried_plan_gives_way_when_a_second_sampler_needs_room(settled, monkeypatch):
@@ -78,18 +88,38 @@ def test_a_plan_is_checked_as_untrusted_data(settled):
         content["parts"][0]["pins"][0] |= fields
         return packed(content)
 
+    def with_part(**fields):
+        return packed(unpacked(pin) | {"parts": [unpacked(pin)["parts"][0] | fields]})
+
+    score = unpacked(pin)["parts"][0]["scores"][0]
     assert sped_up(settled, plan=f" {pin[:70]}\r\n{pin[70:]}\n")
     for plan, cause in (
         ("<script>", "starts with neither"),
         (pin[:-200], "cut short"),
         (packed(b" " * 2 * 10**7), "too large"),
-        (packed(unpacked(pin) | {"version": 3}), "newer Slipstream"),
-        (changed(recipe={"kind": "default", "evaluations": 99}), "not those of a faster run"),
-        (changed(recipe={"kind": "profile", "evaluations": 9}), "no profile"),
+        (packed(unpacked(pin) | {"version": 4}), "newer Slipstream"),
+        (with_part(scores=[score] * 129), "at most 128"),
+        (with_part(scores=[score | {"decibels": [30] * 64}]), "at most 4"),
         (changed(target=float("nan")), "target"),
     ):
         with pytest.raises(ValueError, match=f"cannot read its plan input .*{cause}"):
             sped_up(settled, plan=plan)
+    for recipe, cause in (
+        ({"kind": "default", "evaluations": 99}, "not those of a faster run"),
+        ({"kind": "default", "evaluations": 2, "positions": [1, 40]}, "of another run"),
+        ({"kind": "profile", "evaluations": 9}, "no profile"),
+    ):
+        with pytest.raises(ValueError, match=f"cannot follow its plan.*{cause}"):
+            report(sped_up(settled, plan=changed(recipe=recipe)), seed=5)
+
+
+def test_a_pin_holds_the_positions_that_it_computes(settled):
+    content = unpacked(report(sped_up(settled))["plan"])
+    recipe = content["parts"][0]["pins"][0]["recipe"]
+    assert len(recipe["positions"]) == recipe["evaluations"]
+    recipe |= {"evaluations": 5, "positions": [0, 4, 9, 14, 19]}
+    made = sample(sped_up(settled, plan=packed(content)), STEPS, seed=5)
+    assert sorted(set(range(STEPS)) - set(made.reused_steps)) == recipe["positions"]
 
 
 @pytest.mark.parametrize("prefix", [plans.PINNED, plans.CARRIED])
@@ -104,7 +134,7 @@ def test_a_plan_of_version_1_keeps_its_pictures(prefix):
         assert result.latent.flatten()[::144].tolist() == pytest.approx(each["values"], abs=2e-3)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_version_of_the_store_and_of_a_plan_opens(profiles, version):
     model, job = subject("demo-flux").model, demo_job("purple box water left")
     pinned = sample(sped_up(model, 25, (SAMPLES / f"plan_v{version}.txt").read_text()), 16, **job)
@@ -114,3 +144,20 @@ def test_each_version_of_the_store_and_of_a_plan_opens(profiles, version):
     assert (pinned.run["cache"]["state"], kept.run["cache"]["state"]) == ("pinned", "settled")
     assert pinned.reused_steps and kept.reused_steps
     assert decibels(sample(model, 16, **job), pinned) > 25
+
+
+@pytest.mark.parametrize("source", ["plan", "store"])
+def test_a_picture_of_version_2_repeats_or_comes_nearer_to_the_plain_one(profiles, source):
+    """Version 0.3.0 made these, by a half run, by the plain run and by a profile."""
+    old = json.loads((SAMPLES / "pictures_v2.json").read_bytes())
+    model, job = subject("demo-flux").model, demo_job(old["prompt"])
+    if source == "store":
+        (profiles / "speed_up").mkdir(parents=True)
+        (profiles / "speed_up" / f"{'0' * 16}.json").write_text(json.dumps(old["store"]))
+    for each in old["pictures"]:
+        plan = each["plan"] if source == "plan" else ""
+        made = sample(sped_up(model, 25, plan), STEPS, seed=each["seed"], **job)
+        if each["used"] == "profile":
+            assert made.latent.flatten()[::144].tolist() == pytest.approx(each["values"], abs=2e-3)
+        else:
+            assert made.equals(sample(model, STEPS, seed=each["seed"], **job))

@@ -12,6 +12,8 @@ from slipstream.harness.demo.standins.loaders import Autoencoder
 from slipstream.nodes.learn_profile import LearnProfile
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.runtime.methods.learning import profile_files
+from slipstream.runtime.methods.speed_up import model_files
+from slipstream.runtime.methods.speed_up.identity import weights_of
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import auto_cache, empty_latent, learning, sample, shared_model, teacache
@@ -52,6 +54,30 @@ def test_a_mask_does_not_inflate_a_score():
     assert score.decibels[0] == pytest.approx(decibels(*sides), abs=0.5)
 
 
+def test_opaque_alpha_adds_nothing_and_alpha_that_differs_counts():
+    def with_alpha(alpha):
+        return SimpleNamespace(decode=lambda x: torch.cat([p := VAE.decode(x), alpha(p)], -1))
+
+    model, opaque = shared_model("flux"), with_alpha(lambda p: torch.ones_like(p[..., :1]))
+    assert measured(model, opaque)["psnr"] == measured(model, VAE)["psnr"]
+    assert measured(model, with_alpha(lambda p: p[..., :1] * 50 % 1))["psnr"] < 20
+    checks = []
+    for vae in (VAE, opaque):
+        checks.append(report(sped_up(model, vae=vae))["check"])
+        model_files.forget(weights_of(model))
+    assert checks[0] == checks[1] is not None
+
+
+def test_only_the_pictures_that_leave_a_score_are_decoded():
+    def decode(latent):
+        decoded.append(len(latent))
+        return VAE.decode(latent)
+
+    model, decoded = shared_model("flux"), []
+    report(sped_up(model, vae=SimpleNamespace(decode=decode)), latent=torch.zeros(8, 16, 8, 8))
+    assert decoded == [4, 4] and len(stored(model).scores[0].decibels) == 4
+
+
 def test_an_empty_mask_teaches_nothing():
     found = report(sped_up(shared_model("flux")), noise_mask=torch.zeros(1, 1, 8, 8))
     assert "learned nothing, because the mask" in found["message"]
@@ -88,7 +114,8 @@ def test_one_queue_with_a_broken_vae_spoils_no_later_one(settled):
     model, factor = sped_up(settled, vae=SimpleNamespace(decode=decode)), 1
     before = queues(model, 1, first_seed=0)[-1]["expected"]
     factor = torch.nan
-    assert "NaN" in report(model, positive=random_text(9))["message"]
+    measured = MeasureFidelity.execute(model, VAE)[0]  # So the picture is scored.
+    assert "NaN" in report(measured, positive=random_text(9))["message"]
     assert report(model)["expected"][-1]["psnr"] == pytest.approx(before[-1]["psnr"], abs=1)
 
 

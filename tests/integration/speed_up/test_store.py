@@ -15,6 +15,7 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple
 from slipstream.cache_backends.learning import learned
 from slipstream.harness.benchmarks.fidelity.subjects import subject
 from slipstream.harness.demo import architectures
+from slipstream.runtime.methods.learning import store
 from slipstream.runtime.methods.speed_up import model_files, plans
 from slipstream.runtime.methods.speed_up.identity import are_alike, weights_of
 from slipstream.runtime.methods.speed_up.model_files import ModelFile
@@ -90,33 +91,61 @@ def test_a_model_with_no_torch_parameters_is_sped_up(is_module):
 
 def test_what_was_used_least_recently_is_dropped(settled, monkeypatch):
     monkeypatch.setattr(learned, "MOST_PICTURES", 2)
-    monkeypatch.setattr(learned, "MOST_ENTRIES", 2)
-    monkeypatch.setattr(learned, "MOST_SCORES", len(stored(settled).scores) + 1)
-    daily, first = stored(settled).scores, sample(sped_up(settled), STEPS)
-    for steps, cfg in ((4, 1.0), (4, 9.0), (5, 3.0)):
-        report(sped_up(settled), steps, cfg=cfg)
-        assert "made this seed's picture before" in report(sped_up(settled))["message"]
-    now = stored(settled)
-    assert set(daily) < set(now.scores) and len(now.scores) == len(daily) + 1
-    assert len(now.pictures) == 2 and len(now.entries) <= 3
-    assert sample(sped_up(settled), STEPS).equals(first)
+    first = sample(sped_up(settled), STEPS)
+    for seed in range(1, 4):
+        report(sped_up(settled), seed=seed)
+        assert "the same way before" in report(sped_up(settled))["message"]
+    assert len(stored(settled).pictures) == 2 and sample(sped_up(settled), STEPS).equals(first)
+
+
+def with_picture(name, is_tile=False):
+    def change(stored):
+        last = stored.pictures[0]
+        known_by = last.fingerprint.model_copy(update={"exact": str(name)})
+        new = last.model_copy(update={"fingerprint": known_by, "is_tile": is_tile})
+        return stored.with_pictures([new])
+
+    return change
+
+
+def test_tiles_push_out_no_picture(settled, monkeypatch):
+    monkeypatch.setattr(learned, "MOST_PICTURES", 5)
+    now = before = stored(settled)
+    for number in range(20):
+        now = with_picture(number, is_tile=True)(now)
+    assert set(before.pictures) < set(now.pictures) and len(now.pictures) == 10
 
 
 def test_two_writers_lose_nothing(settled):
-    last, weights = stored(settled).pictures[-1], weights_of(settled)
-
-    def add(number):
-        new = (last.model_copy(update={"key": str(number)}),)
-        ModelFile(weights).update(lambda s: s.model_copy(update={"pictures": s.pictures + new}))
-
+    weights = weights_of(settled)
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(add, range(12)))
+        list(threads.map(lambda name: ModelFile(weights).update(with_picture(name)), range(12)))
     assert len(stored(settled).pictures) == 5 + 12
+
+
+def test_a_save_after_a_failed_one_keeps_what_another_server_wrote(settled, profiles, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    (path,), file = profiles.glob("speed_up/*.json"), ModelFile(weights_of(settled))
+    theirs = with_picture("theirs")(file.stored).model_dump_json()
+    with monkeypatch.context() as patched:
+        patched.setattr(store, "replace_file", full)
+        file.update(with_picture("unsaved"))
+    path.write_text(theirs)
+    file.update(with_picture("saved"))
+    names = {each["fingerprint"]["exact"] for each in json.loads(path.read_bytes())["pictures"]}
+    assert {"theirs", "unsaved", "saved"} < names
+
+
+def test_a_long_run_reserves_no_more_than_a_short_one():
+    model = sped_up(shared_model("flux"), 40)
+    assert report(model, 160)["memory"] == report(model, 4)["memory"]
 
 
 def test_it_deletes_only_its_own_files_that_it_understands(settled, profiles, monkeypatch):
     (own,) = (folder := profiles / "speed_up").glob("*.json")
-    newer = own.read_text().replace('"version":2', '"version":3')
+    newer = own.read_text().replace('"version":3', '"version":4')
     others = {"notes.json": "{}", "my copy.json": own.read_text(), f"{'0' * 16}.json": newer}
     for name, text in others.items():
         (folder / name).write_text(text)
@@ -136,7 +165,7 @@ def test_a_file_that_cannot_be_read_is_named_once_and_learning_goes_on(settled, 
     (path,) = profiles.glob("speed_up/*.json")
     text = path.read_text()
     path.write_text(
-        text := text.replace('"version":2', '"version":3') if is_newer else text[: len(text) // 2]
+        text := text.replace('"version":3', '"version":4') if is_newer else text[: len(text) // 2]
     )
     first, *_, last = queues(sped_up(settled), 3)
     assert f"{path.name} cannot be read" in first["message"] and first["warning"]
@@ -174,7 +203,7 @@ def damaged(content, generator):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("form", ["speed_up", "profile", "plan"])
 @pytest.mark.slow
 def test_any_changed_field_works_or_is_named_before_sampling(profiles, thorough, form, version):

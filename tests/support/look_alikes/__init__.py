@@ -6,6 +6,7 @@ passes, and cuts the links of the end.
 
 import copy
 import time
+from itertools import count
 from pathlib import Path
 
 import folder_paths
@@ -120,6 +121,26 @@ class WaitForFile(Node):
             time.sleep(0.05)
         file.unlink()
         return (item,)
+
+
+class WaitInEachCall(Node):
+    """Holds each of a model's first calls until a test lets it go on."""
+
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "calls": ("INT", {"default": 7})}}
+
+    def run(self, model, calls):
+        def waiting(apply, call):
+            if next(made) < calls:
+                WaitForFile().run(None)
+            return apply(call["input"], call["timestep"], **call["c"])
+
+        model, made = model.clone(), count()
+        model.set_model_unet_function_wrapper(waiting)
+        return (model,)
 
 
 class OddModel(Node):
