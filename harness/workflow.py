@@ -9,7 +9,7 @@ from .api.client import Prompt
 from .api.messages import node_label
 from .console import say
 from .errors import HarnessError
-from .graphs.conversion import converted
+from .graphs.conversion import converted, is_ui_format
 from .graphs.edits import feeding, is_link
 from .media.embedded import embedded_texts
 
@@ -52,10 +52,6 @@ def _text(path: Path, prefer_ui: bool) -> str | bytes:
         raise HarnessError(f"{path} holds no workflow. Editors and websites strip it from a file.")
     # `prompt` is exactly what ran.
     return texts.get("workflow" if prefer_ui else "prompt") or next(iter(texts.values()))
-
-
-def is_ui_format(workflow: Any) -> bool:
-    return isinstance(workflow, dict) and isinstance(workflow.get("nodes"), list)
 
 
 def _is_api_format(workflow: Any) -> bool:

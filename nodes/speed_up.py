@@ -7,6 +7,7 @@ from ..runtime.methods.speed_up import plans, publishing
 from ..runtime.methods.speed_up.identity import weights_of
 from ..runtime.methods.speed_up.method import SpeedUpConfig, SpeedUpMethod
 from ..runtime.methods.speed_up.report import MEANINGS
+from ..runtime.options import PINNED, SPEED_UP_NODE
 from .inputs import CACHE_WORDS, CATEGORY, model_input
 
 
@@ -15,7 +16,7 @@ class SpeedUp(io.ComfyNode):
     def define_schema(cls) -> io.Schema:
         meanings = " ".join(f"{least} is {words}." for least, words in MEANINGS.items())
         return io.Schema(
-            node_id=plans.NODE,
+            node_id=SPEED_UP_NODE,
             display_name="Speed Up",
             category=CATEGORY,
             search_aliases=["speed up", "faster", "fast", *CACHE_WORDS],
@@ -53,6 +54,6 @@ class SpeedUp(io.ComfyNode):
     def execute(
         cls, model: ModelPatcher, vae: VAE, fidelity: float = SpeedUpConfig.fidelity, plan: str = ""
     ) -> io.NodeOutput:
-        config, is_pinned = SpeedUpConfig(fidelity), plan.lstrip().startswith(plans.PINNED)
+        config, is_pinned = SpeedUpConfig(fidelity), plan.lstrip().startswith(PINNED)
         method = SpeedUpMethod(config, vae, weights_of(model), plans.parts_in(plan), is_pinned)
         return io.NodeOutput(with_cache(model, method))

@@ -64,10 +64,6 @@ def return_freed_memory(like: torch.Tensor) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def has_float64(device: torch.device) -> bool:
-    return device.type != "mps"
-
-
 def has_nccl() -> bool:
     return bool(dist.is_available() and dist.is_nccl_available())
 

@@ -6,6 +6,8 @@ from typing import Any
 Options = dict[str, Any]  # model_options, transformer_options, a conditioning, a call's keywords
 Wrapper = Callable[..., object]
 ROLE = "slipstream_role"  # Under this key, a node's MODEL input says what its method does.
+SPEED_UP_NODE, PINNED, CARRIED = "SlipstreamSpeedUp", "pinned:", "carried:"  # Plans begin so.
+SAVED_PLAN = "slipstream_plan"  # It names the plan in a node's properties and in its `_meta`.
 
 
 def with_wrapper(

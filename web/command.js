@@ -1,10 +1,11 @@
 // "Speed up this workflow": makes the edits that nodes/wiring.py asks for.
 import { app } from "../../scripts/app.js";
-import { BYPASSED, allPaths, idOf, isOff, pathOf, titleOf, wouldQueue } from "./prompt.js";
+import { BYPASSED, allPaths, idOf, isOff, linkInto, pathOf, titleOf, wouldQueue } from "./prompt.js";
 import { post } from "./queues.js";
 import { SPEED_UP } from "./speed_up.js";
-import { addBeside, asOneChange, boxOf, exposeInput, feed, linkInto, overlap, slotOf, wire } from "./wiring.js";
+import { addBeside, asOneChange, boxOf, exposeInput, feed, overlap, slotOf, wire } from "./wiring.js";
 
+let running = null;
 const nodeOf = (id) => pathOf(id).at(-1);
 
 function samplersThatAreOff(prompt, only) {
@@ -72,8 +73,8 @@ async function mayReplace(caches) {
 }
 
 function tell(done, left) {
-  const lines = left.map(({ id, why }) => `${titleOf(id)} ${why}.`);
-  if (done.length) lines.unshift(`Speed Up is on ${done.map(({ id }) => titleOf(id)).join(", ")}. It learns the model as you queue new seeds, and says what it has saved.`);
+  const lines = [...new Set(left.map(({ id, why }) => `${titleOf(id)} ${why}.`))];
+  if (done.length) lines.unshift(`Speed Up is on ${[...new Set(done.map(({ id }) => titleOf(id)))].join(", ")}. It learns the model as you queue new seeds, and says what it has saved.`);
   if (done.some((task) => !task.gives_pictures)) lines.push("Where there is no picture, fidelity is measured on the latent.");
   if (!lines.length) lines.push("This workflow has no sampler that takes a MODEL.");
   const summary = done.length ? "Speed Up was added" : "Nothing was changed";
@@ -81,11 +82,15 @@ function tell(done, left) {
 }
 
 /** With `only`, which is a node, it leaves every sampler that is neither that node nor inside it nor guided by it. */
-export async function speedUpWorkflow(only) {
+export function speedUpWorkflow(only) {
+  // A second press must not plan its edits from the graph as it was before the first one's.
+  return (running ??= edit(only).finally(() => (running = null)));
+}
+
+async function edit(only) {
   const paths = allPaths();
   const off = paths.filter((path) => path.at(-1).type === SPEED_UP && path.at(-1).mode === BYPASSED);
   for (const path of off) path.at(-1).mode = 0;
-  // Other packs may add links as a prompt is made, but only those on the page can be edited.
   const prompt = wouldQueue();
   for (const path of off) path.at(-1).mode = BYPASSED;
   const places = Object.fromEntries(paths.map((path) => [idOf(path), `${path.at(-1).graph.id} ${path.at(-1).id}`]));
@@ -107,6 +112,7 @@ export async function speedUpWorkflow(only) {
 }
 
 export function holdsSampler(node) {
-  const takes = (each) => each.outputs?.some(({ type }) => ["LATENT", "GUIDER"].includes(type)) && each.inputs?.some(({ type }) => ["MODEL", "GUIDER"].includes(type));
+  const isBundle = (each) => each.outputs?.some(({ type }) => type === "MODEL") && !each.widgets?.length;
+  const takes = (each) => !isBundle(each) && each.outputs?.some(({ type }) => ["LATENT", "GUIDER"].includes(type)) && each.inputs?.some(({ type }) => ["MODEL", "GUIDER"].includes(type));
   return node.subgraph ? allPaths(node.subgraph).some((path) => takes(path.at(-1))) : Boolean(takes(node));
 }

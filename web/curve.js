@@ -33,8 +33,8 @@ export function fidelityCurve(expected, name) {
     dot.append(shape("title", {}, `The mean is ${mean.toFixed(0)} dB`));
     svg.append(
       dot,
-      shape("text", { x: x(speedup), y: y(psnr) - 8 }, `${psnr.toFixed(0)} dB`),
-      shape("text", { x: x(speedup), y: HEIGHT - 5 }, `${speedup.toFixed(1)}×`),
+      shape("text", { x: x(speedup), y: y(psnr) - 8 }, `${Math.trunc(psnr)} dB`),
+      shape("text", { x: x(speedup), y: HEIGHT - 5 }, `${speedup}×`),
     );
   }
   return element("div", "slipstream-curve", element("div", "slipstream-title", `${name ? `${name}: n` : "N"}ine pictures in ten keep this, at each speed-up`), svg);

@@ -120,6 +120,11 @@ function showOutput(queue, { node, display_node = node, output }) {
   }
 }
 
+/** The page would round a value to its widget's step, even one that a Primitive or an old node gives. */
+function keepTypedValues(node) {
+  for (const { options } of node.widgets ?? []) if (options?.round && options.precision) Object.assign(options, { round: 0, precision: options.precision + 1 });
+}
+
 app.registerExtension({
   name: "slipstream",
   commands: [COMMAND],
@@ -154,9 +159,10 @@ app.registerExtension({
     if (index >= 0) definitions[index] = { ...definitions[index], display_name: "Per-Queue Timing Report" };
   },
   nodeCreated(node) {
+    if (node.comfyClass in SHOWS) keepTypedValues(node);
     if (node.comfyClass in SHOWS) panels.set(node, new Panel(node, SHOWS[node.comfyClass]));
     if (node.comfyClass === "SlipstreamAutoCache") refreshProfiles();
-    completeIfReplacement(node, () => panels.get(node)?.mount()).catch((error) => console.warn("Slipstream could not complete a replacement", error));
+    completeIfReplacement(node, (isComplete) => panels.get(node)?.mount(isComplete)).catch((error) => console.warn("Slipstream could not complete a replacement", error));
   },
   loadedGraphNode(node) {
     panels.get(node)?.showStored();

@@ -1,9 +1,9 @@
 // The page's Replace Node copies another pack's widgets by position, and as they are. This gives the
 // new node the values and links that nodes/other_packs/old_nodes.py works out, and says what was lost.
 import { app } from "../../scripts/app.js";
-import { allPaths, isOff } from "./prompt.js";
+import { allPaths, isOff, linkInto } from "./prompt.js";
 import { activeTab, post } from "./queues.js";
-import { asOneChange, feed, linkInto, slotOf } from "./wiring.js";
+import { asOneChange, feed, slotOf } from "./wiring.js";
 
 export const REPLACED = "slipstream_replaced"; // This property holds what the replacement changed.
 const answers = new WeakMap(); // For each missing node, it has the promise of its replacement, or of null.
@@ -95,11 +95,11 @@ export async function completeIfReplacement(node, redraw) {
 function completeWhenAnswered(node, old, redraw) {
   const [{ type, widgets_values }, links] = [old.last_serialization, leftBehind(old)];
   node.properties[REPLACED] = `This was ${type}. Its values have not been carried over: ${JSON.stringify(widgets_values ?? [])}.`;
-  redraw();
+  redraw(false);
   const done = answers.get(old).finally(() => waiting.delete(node)).then((replacement) => {
     delete node.properties[REPLACED];
     if (replacement) complete(node, type, replacement, links);
-    redraw();
+    redraw(true);
   });
   waiting.set(node, { done, getsALink: Object.values(links).some((link) => !node.graph.getNodeById(link.origin_id)?.applyToGraph) });
   const [first] = node.widgets ?? [];

@@ -16,6 +16,7 @@ import { duration } from "./wording.js";
 // A new node has room for its result. After that only the user sizes it, and what does not fit scrolls.
 const ROOM = { report: [520, 520], chart: [460, 290], fidelity: [460, 430], learning: [460, 330], [SPEED_UP]: [460, 350], other: [380, 150] };
 const LEAST_HEIGHT = 40;
+const CHARACTER = [7, 17]; // They are its width and height.
 const wipes = new WeakMap(); // by file. A picture that the page holds outlives ComfyUI's temp folder.
 export const panels = new WeakMap(); // by node
 let panelsMade = 0;
@@ -60,7 +61,7 @@ function contentOf(view, shows) {
   if (shows !== "chart" && shows !== "report") return [...messages(view, shows), ...pictures(view, shows)];
   // A report stands for a Speed Up that is out of sight in a subgraph, and both kinds say why a cache did nothing.
   const speaks = (run) => run.cache && (!run.calls_reused || (shows === "report" && run.cache.name === "Speed Up"));
-  const { stages, hasEnded, stopped } = view.reportedBy ?? view.queue;
+  const { stages, hasEnded, stopped } = view.queue;
   const bar = shows === "report" && stages && hasEnded && !stopped ? [queueBar(stages)] : [];
   return [...messages({ runs: finished.filter(speaks) }, "cache"), ...bar, ...charts(view)];
 }
@@ -97,8 +98,12 @@ export class Panel {
   }
 
   /** A node that replaces a missing one is never "added", which is what mounts a DOM widget. */
-  mount() {
-    this.node.onAdded(this.node.graph);
+  mount(isComplete) {
+    const { node } = this;
+    node.onAdded(node.graph);
+    // It has the old node's size, in which the list of what was not kept would be cut off.
+    const lines = Math.ceil((CHARACTER[0] * (node.properties[REPLACED]?.length ?? 0)) / (node.size[0] - 40));
+    if (isComplete && lines) node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1] + lines * CHARACTER[1])]);
   }
 
   /** As over the rest of the node, unless the panel has something to scroll. */

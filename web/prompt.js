@@ -2,7 +2,8 @@
 // `app.graphToPrompt` cannot be asked on a timer: it makes some widgets upload files or draw lots.
 import { app } from "../../scripts/app.js";
 
-export const [MUTED, BYPASSED] = [2, 4];
+const MUTED = 2;
+export const BYPASSED = 4;
 const SEED_CONTROLS = ["fixed", "randomize", "increment", "decrement", "increment-wrap"];
 
 export const rootGraph = () => app.rootGraph ?? app.graph;
@@ -23,10 +24,19 @@ export function pathOf(id) {
 
 export const titleOf = (id) => `${pathOf(id).at(-1)?.title ?? "Sampler"} #${id}`;
 
+/** Use Everywhere draws no links. It lists the ones that it will add to a prompt. */
+export function linkInto(node, slot) {
+  if (node.inputs[slot]?.link != null) return node.graph.getLink(node.inputs[slot].link);
+  const isThere = (id) => node.graph.getNodeById(id)?.mode === 0;
+  const sent = node.graph.extra?.ue_links?.find((each) => String(each.downstream) === String(node.id) && each.downstream_slot === slot && isThere(each.controller));
+  const origin = sent && node.graph.getNodeById(sent.upstream);
+  return origin ? { origin_id: origin.id, origin_slot: sent.upstream_slot } : null;
+}
+
 /** Follows an input to `{ link }` or `{ widget }`, past subgraphs' edges, reroutes and bypassed nodes. */
 function sourceOf(path, slot) {
   const [node, outer] = [path.at(-1), path.slice(0, -1)];
-  const link = node.inputs[slot]?.link != null && node.graph.getLink(node.inputs[slot].link);
+  const link = linkInto(node, slot);
   if (!link) return node.subgraph && node.inputs[slot] ? { widget: node.getWidgetFromSlot(node.inputs[slot]) } : {};
   return link.originIsIoNode ? sourceOf(outer, link.origin_slot) : originOf(outer, link);
 }
@@ -76,7 +86,7 @@ export function wouldQueue() {
 }
 
 /** These nodes, and all that leads to them. */
-export function upstream(prompt, ids) {
+function upstream(prompt, ids) {
   const found = new Set(ids);
   for (const id of found) for (const value of Object.values(prompt[id]?.inputs ?? {})) if (isLink(value)) found.add(value[0]);
   return found;

@@ -39,6 +39,6 @@ export function setTally(result, tally) {
 export function setReport(queue, nodeId, report) {
   const earlier = resultsOf(queue.tab).get(nodeId);
   const isTimed = Object.values(queue.prompt).some(({ class_type, inputs }) => class_type.startsWith("Slipstream") && (inputs.model || inputs.unet_name));
-  if (isTimed && !report.runs.length && earlier?.runs.length) Object.assign(earlier, { note: report.note, reportedBy: queue });
+  if (isTimed && !report.runs.length && earlier?.runs.length) earlier.note = report.note;
   else Object.assign(resultIn(queue, nodeId), { runs: report.runs, tallies: report.encode_caches, note: report.note });
 }

@@ -1,5 +1,5 @@
 // Edits the graph on the page: links across the edges of subgraphs, and free places for new nodes.
-import { rootGraph } from "./prompt.js";
+import { linkInto, rootGraph } from "./prompt.js";
 import { activeTab } from "./queues.js";
 
 const GAP = 30;
@@ -19,7 +19,6 @@ export async function asOneChange(edit) {
 }
 
 export const slotOf = (node, name) => node.inputs.findIndex((input) => input.name === name);
-export const linkInto = (node, slot) => (node.inputs[slot]?.link == null ? null : node.graph.getLink(node.inputs[slot].link));
 
 /** Connects an input to where another link of the same graph starts. */
 export function feed({ originIsIoNode, origin_id, origin_slot }, node, slot) {

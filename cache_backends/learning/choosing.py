@@ -17,6 +17,7 @@ from .regression import Design, Prior, distances, likeness, predicted, priors
 
 DECIBELS = (10, 60)  # Unrelated pictures score the first, and rounding to bytes costs the second.
 NO_LOSS = 0.02  # A loss of detail under this is noise.
+SELDOM = 0.02  # It is a share of pictures.
 NEAR_BUDGET = math.log(1.5)
 
 
@@ -79,9 +80,9 @@ def estimates(
 
 
 def falls_short(own: Sequence[Score], others: Sequence[Score]) -> bool:
-    """Tells whether scores are, on average, under what the others take to be safe."""
+    """Tells whether scores are, on average, under what the others would seldom give."""
     runs = [each.unscored() for each in own]
-    pairs = zip(own, estimates(others, runs), strict=True)
+    pairs = zip(own, estimates(others, runs, SELDOM), strict=True)
     return sum(fmean(score.decibels) - estimate.safe for score, estimate in pairs) < 0
 
 

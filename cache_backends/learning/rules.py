@@ -22,7 +22,7 @@ class Rules:
     least_detail: float = 0.9
     least_for_half: int = 18  # From this many evaluations on, the first reference is a half run.
     half_db: float = 30.0  # That holds up to this fidelity.
-    first_scores: int = 2  # Checks are due until a model has this many scores.
+    first_scores: int = 2  # Checks are due until this many of its own scores stand.
     rare_share: float = 0.03  # Later, a check is due once it is this share of the unchecked work.
     savings_share: float = 0.5  # Checks may spend one plain run, and this share of the savings.
     decodes: float = 1.0  # A check's two decodes count as this many evaluations.
@@ -54,7 +54,7 @@ class Adviser:
         if not account.plain and count >= rules.least_for_half:
             return self._first_advice()
         early = self._check(self.affordable(self.choice.evaluations))
-        if early and len(comparable(self.scores, self.settings)) < rules.first_scores:
+        if early and len(set(self.known) & set(self.scores)) < rules.first_scores:
             return early
         rare = self._check(count * rules.dearest_picture)
         if rare and self._cost(rare) <= rules.rare_share * account.unchecked / self._size:

@@ -4,7 +4,7 @@ import json
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,6 +35,13 @@ class Execution:
     prompt_id: str
     events: list[Event]
     outputs: dict[str, dict[str, Any]]  # by node, as in /history
+
+
+def _add_plan(events: list[Event], reports: Sequence[dict[str, Any]]) -> None:
+    """The plan for a node's last tile is made after that tile's event has been sent."""
+    sent = [each.data["run"]["cache"] for each in events if each.kind == "slipstream.run"]
+    if reports and (own := [each for each in sent if each and "plan" in each]):
+        own[-1].update({name: reports[-1][name] for name in ("plan", "carried_plan")})
 
 
 class Client:
@@ -97,7 +104,9 @@ class Client:
             try:
                 self._queue(prompt, client_id, prompt_id)
                 events = self._follow(connection, prompt, prompt_id, deadline, listener)
-                return Execution(prompt_id, events, self._history(prompt_id, deadline)["outputs"])
+                history = self._history(prompt_id, deadline)
+                _add_plan(events, history["prompt"][3].get("slipstream_speed_up", ()))
+                return Execution(prompt_id, events, history["outputs"])
             except BaseException as error:
                 self.cancel(prompt_id)
                 if isinstance(error, TimeoutError):

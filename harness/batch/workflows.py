@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from ..api.client import Prompt
@@ -16,22 +17,23 @@ RUNS = "runs"
 @dataclass(frozen=True)
 class Run:
     workflow: Path
+    case: int
     seed_offset: int
     task: Task
     folder: Path
 
 
 def planned(
-    prompts: dict[Path, Prompt], seeds: int, timeout: float, warms_up: bool, folder: Path
+    prompts: dict[Path, list[Prompt]], seeds: int, timeout: float, warms_up: bool, folder: Path
 ) -> list[Run]:
     """Plans the runs. A folder's name hashes its prompt, so a changed workflow runs again."""
     runs = []
-    for path, prompt in prompts.items():
-        for offset in range(seeds):
-            # Further seeds keep the loaded models.
-            task = Task(reseeded(prompt, offset), timeout, offset == 0, warms_up)
-            name = f"{path.stem[:60]}-{offset + 1}-{hash_of(task.prompt)}"
-            runs.append(Run(path, offset, task, folder / RUNS / name))
+    for path, cases in prompts.items():
+        for number, ((case, prompt), offset) in enumerate(product(enumerate(cases), range(seeds))):
+            # Further runs keep the loaded models.
+            task = Task(reseeded(prompt, offset), timeout, number == 0, warms_up)
+            name = f"{path.stem[:60]}-{number + 1}-{hash_of(task.prompt)}"
+            runs.append(Run(path, case + 1, offset, task, folder / RUNS / name))
     return runs
 
 

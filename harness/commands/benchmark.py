@@ -101,12 +101,12 @@ def execute(flags: argparse.Namespace) -> int:
         transfer.run_benchmark(flags.seed)
         return 0
     if flags.day:
-        from ..benchmarks.fidelity import day
+        from ..benchmarks.speed_up import day
 
         day.run_benchmark(flags.seed)
         return 0
     if flags.plot:
-        from ..benchmarks.fidelity import rivals
+        from ..benchmarks.speed_up import rivals
 
         rivals.run_benchmark(flags.plot, flags.seed)
         return 0
@@ -123,13 +123,14 @@ def execute(flags: argparse.Namespace) -> int:
         return 0
     given = (flags.model, flags.scheduler, flags.sampler, flags.steps, flags.roughness, side)
     if flags.speed_up:
-        from ..benchmarks.fidelity import grid, speed_up
+        from ..benchmarks.fidelity import grid
+        from ..benchmarks.speed_up import steady
 
-        jobs = speed_up.standard_jobs(flags.seed)
+        jobs = steady.standard_jobs(flags.seed)
         if flags.model:
             settings = grid.Axes.chosen(*given).draw(flags.settings, flags.seed)
-            jobs = speed_up.drawn_jobs(settings)
-        return int(not speed_up.run_benchmark(jobs))
+            jobs = steady.drawn_jobs(settings)
+        return int(not steady.run_benchmark(jobs))
     if flags.fidelity:
         from ..benchmarks.fidelity import grid
 

@@ -60,15 +60,15 @@ def judge(comparison: Comparison, gates: Gates, page: Path, as_json: bool = Fals
     tables = [
         markdown_table(*table) for table in (comparison.times(), comparison.fidelity()) if table[1]
     ]
-    verdicts = [f"**FAILED:** {escaped(failure)}" for failure in failures]
-    if gates != Gates() and not failures:
-        verdicts = ["Every gate passed."]
+    verdict = comparison.verdict(gates)
+    verdicts = [*map(escaped, verdict), *(f"**FAILED:** {escaped(each)}" for each in failures)]
     if as_json:
-        print(json.dumps(_fields(comparison, failures) | {"page": str(page.resolve())}))
+        promise = {"misses": comparison.misses(gates), "too_few": comparison.has_too_few(gates)}
+        print(json.dumps(_fields(comparison, failures) | promise | {"page": str(page.resolve())}))
     else:
         print("\n\n".join([*tables, *map(escaped, comparison.notes()), *verdicts]))
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(render(comparison, failures, page), encoding="utf-8")
+    page.write_text(render(comparison, verdict, failures, page), encoding="utf-8")
     say(f"The page is {page}")
     return int(bool(failures))
 

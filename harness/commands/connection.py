@@ -119,6 +119,11 @@ def add_speed_up_flag(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def add_cases_flag(parser: argparse.ArgumentParser) -> None:
+    about = "CSV or JSON Lines, with a row of --set values for each request"
+    parser.add_argument("--cases", type=Path, metavar="FILE", help=about)
+
+
 def as_asked(
     flags: argparse.Namespace, workflow: dict[str, Any], info: dict[str, Any]
 ) -> dict[str, Any]:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ..demo.pretrained import REPOSITORY
 from ..errors import HarnessError
+from ..graphs.conversion import is_ui_format
 from ..runner import PROFILES, check_writable
 from ..tune import findings
 from ..tune.sweep import Score, Sweep, first_picture
 from ..tune.ui_workflow import with_variant
 from ..tune.variants import METHODS, PROFILE, SPEED_UP, applied, variants
-from ..workflow import is_ui_format, read_workflow, write_workflow
+from ..workflow import read_workflow, write_workflow
 from .compare import number
 from .connection import add_cluster_flag, add_workflow_flags, batch_servers, count, prepared
 from .run import OUTPUT_PARENT

@@ -1,10 +1,12 @@
 """Two results side by side: their times, their pictures' fidelity, and the gates."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
+from statistics import fmean
 
 import av
 
@@ -16,6 +18,7 @@ from ...runtime.reporting.ratios import (
     work_of,
     work_ratio,
 )
+from ...runtime.reporting.records import counted
 from ..api.stages import STAGES
 from ..media.fidelity import (
     AUDIO_SUFFIXES,
@@ -28,6 +31,8 @@ from ..media.fidelity import (
 from .results import Result
 
 ROWS = {"total": "End to end", **STAGES, "steps": "Timed samplers' steps"}
+LEAST_MS = 100  # The ratio of two shorter times is noise.
+ENOUGH_PICTURES = 10
 Table = tuple[list[str], list[list[str]]]
 
 
@@ -60,10 +65,25 @@ class Gates:
     min_less_work: float | None = None
     # With this, nine in ten of each output must reach `min_psnr` or, without that, this fidelity.
     promised: float | None = None
+    fidelity: float | None = field(default=None, compare=False)  # Pictures under it are listed.
+
+    def in_words(self) -> list[str]:
+        least = self.promised if self.min_psnr is None else self.min_psnr
+        share = "every output" if self.promised is None else "nine pictures in ten"
+        gates = (
+            (self.min_speedup, "denoising is {:g}x as fast"),
+            (self.min_less_work, "it does {:g}x less work"),
+            (least, f"{{:g}} dB for {share}"),
+            (self.require_skips or None, "every cache skips"),
+            (self.fail_on_warning or None, "no node warns"),
+        )
+        return [words.format(value) for value, words in gates if value is not None]
 
 
 class Comparison:
-    def __init__(self, base: Result, new: Result) -> None:
+    def __init__(self, base: Result, new: Result, left_out: Sequence[str] = ()) -> None:
+        """No node of ours counts the work of the samplers that are `left_out`."""
+        self._left_out = left_out
         self.base, self.new = _without_warm_up(base, new), _without_warm_up(new, base)
         self.pairs = [
             pair
@@ -71,7 +91,7 @@ class Comparison:
             for index, files in enumerate(
                 zip_longest(*(r.media.get(node, []) for r in (base, new))), 1
             )
-            for pair in _pairs(node, f"{new.label(node)} #{index}", *files)
+            for pair in _pairs(node, f"{new.label(node)} #{index}{new.seed_of(files[1])}", *files)
         ]
 
     def speedup(self, row: str) -> float | None:
@@ -90,7 +110,8 @@ class Comparison:
             base, new = self.base.times_ms.get(row), self.new.times_ms.get(row)
             if base is not None and new is not None:
                 speedup = self.speedup(row)
-                ratio = f"{speedup:.2f}x" if speedup else "-"
+                is_noise = row not in ("total", "denoising", "steps") and min(base, new) < LEAST_MS
+                ratio = f"{speedup:.2f}x" if speedup and not is_noise else "-"
                 rows.append([label, f"{base:,.0f}", f"{new:,.0f}", f"{new - base:+,.0f}", ratio])
         return ["Stage", "Base (ms)", "New (ms)", "Difference", "Speed-up"], rows
 
@@ -105,7 +126,9 @@ class Comparison:
         reports = (each for run in self.new.runs for each in lossy_reports(run))
         yield from dict.fromkeys(each["message"] for each in reports)
         if ratio := self.less_work():
-            yield f"The new side did {ratio:.2f}x less work."
+            names = ", ".join(map(self.new.label, self._left_out))
+            apart = f", leaving out {names}, which Slipstream does not see" if names else ""
+            yield f"The new side did {ratio:.2f}x less work{apart}."
         speedup = self.speedup("denoising") or self.speedup("steps")
         if speedup and self.new.runs and self._differ_only_in_skipping():
             yield from filter(None, [doubt_about(speedup, work_ratio(self.new.runs))])
@@ -123,6 +146,39 @@ class Comparison:
             for result in (self.base, self.new)
         )
         return base == new and any(map(lossy_reports, self.new.runs))
+
+    def verdict(self, gates: Gates) -> list[str]:
+        """Says whether it passed, which gates were set, and how close the pictures are."""
+        words, pictures = "; ".join(gates.in_words()), self._decibels()
+        lines = [f"Every gate passed: {words}." if words else "No gate was set."]
+        if any(self.failures(gates)):
+            lines = [f"It failed. The gates were: {words}."]
+        if changed := [each for each in pictures if each < math.inf]:
+            lines.append(
+                f"The worst has {min(changed):.1f} dB, and the mean is {fmean(changed):.1f}."
+            )
+        if misses := self.misses(gates):
+            count = f"{len(misses)} of {len(pictures)}"
+            lines += [f"Under the fidelity of {gates.fidelity:g}: {count}.", *misses]
+        if self.has_too_few(gates):
+            lines.append(
+                f"{counted(len(pictures), 'picture')} cannot show that nine in ten keep the "
+                f"fidelity. Give --seeds or --cases for {ENOUGH_PICTURES} or more."
+            )
+        return lines
+
+    def misses(self, gates: Gates) -> list[str]:
+        scored = [(p, p.psnr) for p in self.pairs if p.psnr is not None and not p.is_sound]
+        return [f"{p.label} has {db:.1f} dB." for p, db in scored if db < (gates.fidelity or 0)]
+
+    def has_too_few(self, gates: Gates) -> bool:
+        pictures = Counter(each.node for each in self.pairs if not each.is_sound)
+        return (
+            gates.fidelity is not None and 0 < max(pictures.values(), default=0) < ENOUGH_PICTURES
+        )
+
+    def _decibels(self) -> list[float]:
+        return [each.psnr for each in self.pairs if each.psnr is not None and not each.is_sound]
 
     def failures(self, gates: Gates) -> Iterator[str]:
         """Yields a message for each gate that fails. A gate with nothing to measure fails too."""

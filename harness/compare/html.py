@@ -42,9 +42,10 @@ def _is_sound_track(pair: Pair) -> bool:
     return pair.is_sound and pair.base is not None and pair.base.suffix.lower() in VIDEO_TYPES
 
 
-def render(comparison: Comparison, failures: list[str], page: Path) -> str:
+def render(comparison: Comparison, verdict: list[str], failures: list[str], page: Path) -> str:
     sides = {"Base": comparison.base, "New": comparison.new}
     data = {
+        "verdict": verdict,
         "failures": failures,
         "times": comparison.times(),
         "notes": list(comparison.notes()),
@@ -64,7 +65,7 @@ def render(comparison: Comparison, failures: list[str], page: Path) -> str:
                 "figures": p.figures(),
                 "files": [] if _is_sound_track(p) else [_media(p.base, page), _media(p.new, page)],
             }
-            for p in comparison.pairs
+            for p in sorted(comparison.pairs, key=lambda pair: pair.psnr or 0)
         ],
     }
     script = "\n".join(path.read_text(encoding="utf-8") for path in SCRIPTS)

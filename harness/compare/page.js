@@ -2,7 +2,7 @@
 import { chartScale, runChart } from "../../web/chart.js";
 import { element } from "../../web/dom.js";
 
-const { failures, times, notes, sides, pairs } = JSON.parse(document.getElementById("data").textContent);
+const { verdict, failures, times, notes, sides, pairs } = JSON.parse(document.getElementById("data").textContent);
 const commonScale = Math.max(...sides.flatMap((side) => side.runs.map(chartScale)));
 
 const tableRow = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
@@ -17,11 +17,13 @@ function media(file, index) {
   if (!file) return element("div", "", "missing");
   const tag = file.kind.split("/")[0].replace("image", "img");
   const options = tag === "img" ? { alt: sides[index].name } : { controls: true, loop: tag === "video" };
-  return element("div", "", Object.assign(element(tag), { src: file.src, ...options }));
+  return element("figure", "", Object.assign(element(tag), { src: file.src, ...options }), element("figcaption", "", sides[index].name));
 }
 
 document.querySelector("main").append(
+  element("h2", "", verdict[0]),
   ...failures.map((text) => element("p", "slipstream-message slipstream-warning", `FAILED: ${text}`)),
+  ...verdict.slice(1).map((text) => element("p", "", text)),
   times[1].length ? element("table", "", tableRow("th", times[0]), ...times[1].map((cells) => tableRow("td", cells))) : "",
   ...notes.map((text) => element("p", "", text)),
   element("div", "sides", ...sides.map(sideCharts)),

@@ -1,6 +1,6 @@
 """Reads back what `slipstream run` or Timing Report stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,11 @@ class Result:
     folder: Path
     note: str | None  # why a timing report has no runs
     warnings: list[str]
+    seeds: dict[Path, list[int]] = field(default_factory=dict)  # They are listed by folder.
+
+    def seed_of(self, file: Path | None) -> str:
+        seeds = self.seeds.get(file.parent, ()) if file else ()
+        return f", seed {' and '.join(map(str, seeds))}" if seeds else ""
 
     def label(self, node: str) -> str:
         return node_label(node, self.prompt) if node in self.prompt else f"node {node}"
@@ -51,6 +56,7 @@ def joined(results: list[Result]) -> Result:
             node: [f for each in results for f in each.media.get(node, [])] for node in first.media
         },
         warnings=list(dict.fromkeys(warning for each in results for warning in each.warnings)),
+        seeds={folder: own for each in results for folder, own in each.seeds.items()},
     )
 
 
@@ -66,6 +72,7 @@ def _result(name: str, stored: dict[str, Any], folder: Path) -> Result:
         path = folder / Path(output["file"]).name  # a result never points outside its folder
         if path.suffix.lower() in PICTURE_SUFFIXES + VIDEO_SUFFIXES + AUDIO_SUFFIXES:
             media.setdefault(output["node"], []).append(path)
-    return Result(
-        name, times, stored["runs"], stored.get("prompt", {}), media, folder, note, warnings
-    )
+    used = (run["settings"].get("seed") for run in stored["runs"])
+    seeds = {folder: list(dict.fromkeys(each for each in used if isinstance(each, int)))[:2]}
+    prompt = stored.get("prompt", {})
+    return Result(name, times, stored["runs"], prompt, media, folder, note, warnings, seeds)

@@ -6,12 +6,19 @@ from collections.abc import Iterator
 from logging.handlers import BufferingHandler
 from typing import Any
 
+from ...runtime.options import SAVED_PLAN
 from ..api.client import Prompt
 from ..errors import HarnessError
 from .edits import is_link
 
 Json = dict[str, Any]
 BYPASS = 4  # a node's mode
+LINK_FIELDS = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
+BROADCAST_ENDS = ("upstream", "downstream", "controller")
+
+
+def is_ui_format(workflow: Any) -> bool:
+    return isinstance(workflow, dict) and isinstance(workflow.get("nodes"), list)
 
 
 def graphs_of(workflow: Json) -> Iterator[Json]:
@@ -28,6 +35,7 @@ def converted(workflow: Json, object_info: Json, draw_wildcards: bool = True) ->
     workflow = copy.deepcopy(workflow)
     try:
         for graph in graphs_of(workflow):
+            _add_broadcast_links(graph, workflow)
             _prepare(graph)
         kinds = {node.get("type") for graph in graphs_of(workflow) for node in graph["nodes"]}
         prompt = _by_comfy_cli(workflow, _plain_schemas(object_info, kinds))
@@ -42,6 +50,8 @@ def converted(workflow: Json, object_info: Json, draw_wildcards: bool = True) ->
     for key, node in prompt.items():
         inputs, specs = node["inputs"], _specs(object_info.get(node["class_type"], {}).get("input"))
         _fill_nested_defaults(inputs, specs)
+        if plan := (nodes.get(key, {}).get("properties") or {}).get(SAVED_PLAN):
+            node.setdefault("_meta", {})[SAVED_PLAN] = plan
         if node["class_type"] == "CustomCombo":
             _fill_custom_combo(inputs, nodes[key])
         for name, (_, options) in specs.items():
@@ -75,8 +85,34 @@ def _plain_schemas(object_info: Json, kinds: set[str]) -> Json:
 
 def link_ends(link: Json | list[Any]) -> tuple[Any, ...]:
     """Returns a link's id, origin, origin slot, target and target slot, from either format."""
-    fields = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
-    return tuple(link[field] for field in fields) if isinstance(link, dict) else tuple(link[:5])
+    return tuple(link[f] for f in LINK_FIELDS[:5]) if isinstance(link, dict) else tuple(link[:5])
+
+
+def broadcast_links(graph: Json) -> dict[tuple[str, int], tuple[Any, int]]:
+    """Maps an empty input to the output that Use Everywhere gives it, each as an id and a slot."""
+    nodes, found = {str(node["id"]): node for node in graph["nodes"]}, {}
+    for link in (graph.get("extra") or {}).get("ue_links") or ():
+        source, user, sender = (nodes.get(str(link.get(end))) for end in BROADCAST_ENDS)
+        if source and user and sender and sender.get("mode", 0) == 0:
+            slot, inputs = link["downstream_slot"], user.get("inputs") or ()
+            if 0 <= slot < len(inputs) and inputs[slot].get("link") is None:
+                found[str(user["id"]), slot] = source["id"], link["upstream_slot"]
+    return found
+
+
+def _add_broadcast_links(graph: Json, workflow: Json) -> None:
+    nodes = {str(node["id"]): node for node in graph["nodes"]}
+    for (user, slot), (source, output) in broadcast_links(graph).items():
+        links = (link for each in graphs_of(workflow) for link in each.get("links") or () if link)
+        socket, new = nodes[user]["inputs"][slot], 1 + max([0, *(link_ends(k)[0] for k in links)])
+        link = [new, source, output, nodes[user]["id"], slot, socket.get("type")]
+        graph["links"] = [*(graph.get("links") or ()), as_link_of(graph, workflow, link)]
+        socket["link"] = new
+
+
+def as_link_of(graph: Json, workflow: Json, link: list[Any]) -> Json | list[Any]:
+    is_listed = graph is workflow and graph.get("version") != 1
+    return link if is_listed else dict(zip(LINK_FIELDS, link, strict=True))
 
 
 def _prepare(graph: Json) -> None:

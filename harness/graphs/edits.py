@@ -55,7 +55,7 @@ def _value(text: str, kind: Any, override: str) -> Any:
     if kind == "STRING":
         return text
     try:
-        value = json.loads(text)
+        value = json.loads(text.lower() if kind == "BOOLEAN" else text)  # Excel writes TRUE.
     except ValueError:
         value = text
     # ComfyUI would take 2.7 as 2, and "False" as true.

@@ -7,7 +7,7 @@ from ..api.client import Prompt
 from ..api.messages import node_label
 from ..console import say
 from ..errors import HarnessError
-from .conversion import BYPASS, Json, converted
+from .conversion import BYPASS, Json, converted, is_ui_format
 from .edits import bypassed
 from .ui_edits import Editor, nodes_of, scope_of, set_values
 
@@ -17,7 +17,7 @@ def sped_up(workflow: Json, object_info: Json, fidelity: float | None = None) ->
     if SPEED_UP not in object_info:
         raise HarnessError("This ComfyUI does not have Slipstream's Speed Up.")
     workflow = copy.deepcopy(workflow)
-    if isinstance(workflow.get("nodes"), list):
+    if is_ui_format(workflow):
         _in_ui_format(workflow, object_info)
     else:
         workflow = _in_api_format(workflow, object_info)
@@ -26,7 +26,7 @@ def sped_up(workflow: Json, object_info: Json, fidelity: float | None = None) ->
 
 def with_value(workflow: Json, object_info: Json, name: str, value: object) -> Json:
     """Sets this input of every Speed Up, wherever in the workflow its value is kept."""
-    is_ui = isinstance(workflow.get("nodes"), list)
+    is_ui = is_ui_format(workflow)
     workflow = copy.deepcopy(workflow)
     prompt = converted(workflow, object_info, False) if is_ui else workflow
     ours = {key: n["inputs"] for key, n in prompt.items() if n["class_type"] == SPEED_UP}
@@ -50,7 +50,7 @@ def with_value(workflow: Json, object_info: Json, name: str, value: object) -> J
 
 
 def _to_do(prompt: Prompt, tasks: list[Task]) -> list[Task]:
-    left = [f"{node_label(task.id, prompt)} {task.why}." for task in tasks if task.why]
+    left = list({f"{node_label(task.id, prompt)} {task.why}.": 0 for task in tasks if task.why})
     if all(task.why and "already" not in task.why for task in tasks):
         causes = " ".join(left) or "This workflow has no sampler that takes a MODEL."
         raise HarnessError(f"--speed-up found nothing to speed up. {causes}")
@@ -68,7 +68,7 @@ def _in_api_format(prompt: Prompt, object_info: Json) -> Prompt:
         inputs, scope = prompt[task.id]["inputs"], task.id.rpartition(":")[0]
         links = {"model": inputs[task.input], "vae": prompt[task.decoder]["inputs"][task.vae_input]}
         # Samplers that have one source for their MODEL, and one VAE, share a node.
-        key = made.setdefault(repr((scope, links)), f"{task.id}-speed-up")
+        key = made.setdefault(repr((scope, links)), _unused(prompt, f"{task.id}-speed-up"))
         prompt[key] = {"class_type": SPEED_UP, "inputs": {**links, "fidelity": default, "plan": ""}}
         inputs[task.input] = [key, 0]
         if task.report:
@@ -78,6 +78,10 @@ def _in_api_format(prompt: Prompt, object_info: Json) -> Prompt:
     for key in (key for task in tasks for key in task.caches):
         prompt[key]["class_type"] = ""
     return bypassed(prompt, [""])
+
+
+def _unused(prompt: Prompt, key: str) -> str:
+    return _unused(prompt, f"{key}-2") if key in prompt else key
 
 
 def _in_ui_format(workflow: Json, object_info: Json) -> None:

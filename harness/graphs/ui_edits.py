@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..api.client import Prompt
-from .conversion import Json, converted, graphs_of, link_ends
+from .conversion import Json, as_link_of, broadcast_links, converted, graphs_of, link_ends
 from .edits import is_link
 
 INPUTS, OUTPUTS = -10, -20  # A subgraph's edges have these ids.
-FIELDS = ("id", "origin_id", "origin_slot", "target_id", "target_slot", "type")
 
 
 def nodes_of(workflow: Json) -> Iterator[Json]:
@@ -56,9 +55,11 @@ class Editor:
 
     def origin(self, key: str, name: str) -> tuple[Any, int] | None:
         """Returns where an input's link begins in its own graph."""
-        wanted = self.node(key)["inputs"][self.slot(key, name)].get("link")
-        links = (link_ends(link) for link in self.graph_of(key)["links"] if link)
-        return next(((ends[1], ends[2]) for ends in links if ends[0] == wanted), None)
+        node, slot, graph = self.node(key), self.slot(key, name), self.graph_of(key)
+        wanted, sent = node["inputs"][slot].get("link"), broadcast_links(graph)
+        links = (link_ends(link) for link in graph["links"] if link)
+        origins = ((ends[1], ends[2]) for ends in links if ends[0] == wanted)
+        return next(origins, sent.get((str(node["id"]), slot)))
 
     def slot(self, key: str, name: str) -> int:
         return [socket["name"] for socket in self.node(key)["inputs"]].index(name)
@@ -153,8 +154,7 @@ class Editor:
         graphs = graphs_of(self._workflow)
         used = (link_ends(link)[0] for each in graphs for link in each["links"] if link)
         link = [self._new_id("last_link_id", "lastLinkId", used), *ends]
-        is_listed = graph is self._workflow and graph.get("version") != 1
-        graph["links"].append(link if is_listed else dict(zip(FIELDS, link, strict=True)))
+        graph["links"].append(as_link_of(graph, self._workflow, link))
         _links_from(graph, *ends[:2]).append(link[0])
         return int(link[0])
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ...runtime.options import CARRIED, PINNED
 from ...runtime.reporting.formats import lossy_reports
 from ...runtime.reporting.ratios import sampling_ms
 from ..api.client import Prompt
 from ..batch.servers import Servers, Task
-from ..batch.settling import CARRIED, PINNED, settled
+from ..batch.settling import settled
 from ..compare.comparison import Comparison, Pair
 from ..compare.results import Result, read_result
 from ..console import say
@@ -98,7 +99,7 @@ class Sweep:
             for asked in (fidelity, fidelity + USUAL_SPREAD):
                 variant = Variant(SPEED_UP, {"fidelity": min(max(asked, 10), 100)})
                 prompt = applied(self.plain, variant, self._servers.object_info)
-                plan = settled(self._servers, prompt, self._timeout, folder).plan
+                plan = settled(self._servers, [prompt], self._timeout, folder).plan
                 found.append(replace(variant, plan=plan))
         except ServerGone:
             raise

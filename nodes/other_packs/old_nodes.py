@@ -46,7 +46,7 @@ class OldNode:
             if name != "model" and isinstance(value, list) and value in new
             if PROBE not in self.inputs(old | {name: PROBE}).values()
         )
-        return ". ".join(filter(None, (self.note, f"Not kept: {', '.join(lost)}" * bool(lost))))
+        return ". ".join(filter(None, (self.note, lost and f"Not kept: {', '.join(lost)}")))
 
 
 def _teacache(**settings: Any) -> Inputs:
@@ -63,7 +63,7 @@ def _cache_dit(**settings: Any) -> Inputs:
 def _from_teacache(old: Inputs) -> Inputs:
     """Before May 2025, TeaCache's third widget was a limit of 1 to 3 skips, and not the start."""
     start, limit = old.get("start_percent", 0.0), old.get("max_skip_steps", -1)
-    if start in (1, 2, 3):
+    if start in (2, 3) or (start == 1 and "end_percent" not in old):  # Since then, 1 means off.
         start, limit = 0.0, int(start)
     return _teacache(model_type="flux", start_percent=start, max_consecutive_skips=limit)
 
@@ -77,8 +77,10 @@ def _from_first_teacache(old: Inputs) -> Inputs:
 
 
 def _from_magcache(old: Inputs) -> Inputs:
-    """MagCache's threshold is on another scale than ours, so only "off" carries over."""
-    return _teacache(rel_l1_thresh=0.0 if old.get("magcache_thresh") == 0 else 0.25)
+    """Its threshold is on another scale than ours. A link is kept, since it may say "off"."""
+    threshold = old.get("magcache_thresh")
+    is_kept = threshold == 0 or isinstance(threshold, list)
+    return _teacache(rel_l1_thresh=threshold if is_kept else 0.25)
 
 
 def _from_wan_teacache(old: Inputs, name: str) -> Inputs:

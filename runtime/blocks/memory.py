@@ -65,11 +65,17 @@ def reserve(
     return executor(patcher, grown, *args, **kwargs)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """ComfyUI also knows the driver's own error, in all but its older versions."""
+    is_oom = getattr(comfy.model_management, "is_oom", None)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(is_oom and is_oom(error))
+
+
 def free_sampling_memory() -> None:
     """Frees what ComfyUI frees only once the sampler's node has returned, for a VAE to use."""
-    comfy.model_management.reset_cast_buffers()
     if prefetching := sys.modules.get("comfy.model_prefetch"):  # Older versions have none.
-        prefetching.cleanup_prefetch_queues()
+        prefetching.cleanup_prefetch_queues()  # A prefetch may still be using the cast buffers.
+    comfy.model_management.reset_cast_buffers()
     if comfy.memory_management.aimdo_enabled:
         sys.modules["comfy_aimdo.model_vbar"].vbars_reset_watermark_limits()
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+import comfy.model_management
 from comfy.model_patcher import ModelPatcher
 
 from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, library
 from ..blocks.remote import remote_of
 from ..blocks.spans import CallPosition, Span
-from ..devices import has_float64
 from ..models.family import Family
 from ..sampling.job import SamplingJob
 from .block_cache import BlockCacheMethod, BlockCacheSpans
@@ -56,7 +56,9 @@ class CacheDiTMethod(BlockCacheMethod[CacheDiTConfig]):
         remedy = "Use taylorseer or foca"
         if remote := remote_of(patcher.model):
             remote.refuse("the dmd calibrator, which would fit each shard apart", remedy)
+        # Older versions of ComfyUI do not tell.
+        has_float64 = getattr(comfy.model_management, "supports_fp64", lambda d: d.type != "mps")
         if not has_float64(patcher.load_device):
             raise ValueError(
-                f"The dmd calibrator computes in float64, which Apple's MPS lacks. {remedy}."
+                f"The dmd calibrator computes in float64, which this device lacks. {remedy}."
             )

@@ -49,6 +49,9 @@ class Graph:
                     pending.append(link[0])
                     yield link[0]
 
+    def count_links(self, node_id: str, kind: str) -> int:
+        return sum(self._type(link) == kind for link in self._links(node_id))
+
     def of_class(self, class_type: str) -> list[str]:
         ids = sorted(self.prompt.all_node_ids())
         return [key for key in ids if self.node(key).get("class_type") == class_type]

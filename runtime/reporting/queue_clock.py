@@ -19,6 +19,7 @@ from . import journal
 from .events import prompt_server
 from .graph import Graph, schema_of
 from .ratios import sampling_ms, with_sampling_alone
+from .report import with_measured_speedup
 from .stages import STAGES, stage_of
 
 NAME = "slipstream"
@@ -80,12 +81,15 @@ class QueueClock(ProgressHandler):
     def _summary(self, prompt_id: str) -> dict[str, object]:
         runs, total = journal.runs_of(prompt_id), sum(self._times.values())
         times = with_sampling_alone(self._times, runs, ("loading_ms", "warmup_ms", "extra_ms"))
-        saved = sum(sampling_ms(r) * ((r["estimated_speedup"] or 1) - 1) for r in runs)
+        lossy = [with_measured_speedup(run, runs) for run in runs if run["lossy"]]
+        speedups = [run["measured_speedup"] or run["estimated_speedup"] or 1 for run in lossy]
+        saved = sum(sampling_ms(run) * (x - 1) for run, x in zip(lossy, speedups, strict=True))
         saved -= sum(run["extra_ms"] for run in runs)
         return {
             "stages_ms": times,
             "extra_ms": sum(run["extra_ms"] for run in runs),
-            "speedup": 1 + saved / total if any(run["lossy"] for run in runs) else None,
+            "speedup": 1 + saved / total if lossy else None,
+            "is_measured": all(run["measured_speedup"] for run in lossy),
             "loaded_again": list(self._loaded_again),
         }
 

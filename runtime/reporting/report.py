@@ -39,18 +39,18 @@ def build_report(prompt: DynamicPrompt | None, node_id: str | None) -> TimingRep
         "prompt_id": journal.executing_prompt(),
         "torch": str(torch.__version__),
         "note": None if runs else NOTHING_MEASURED,
-        "runs": [_with_measured_speedup(run, runs) for run in runs],
+        "runs": [with_measured_speedup(run, runs) for run in runs],
         "encode_caches": tallies,
     }
 
 
-def _with_measured_speedup(run: RunReport, runs: list[RunReport]) -> ComparedRunReport:
+def with_measured_speedup(run: RunReport, runs: list[RunReport]) -> ComparedRunReport:
     """Adds the speed-up over an uncached run of the same job, leaving out both warm-ups.
 
     Without such a run, the speed-up is the one that Measure Fidelity found, if any.
     """
-    baselines = (other for other in runs if _job(other) == _job(run) and not other["calls_reused"])
-    baseline = next((other for other in baselines if not other["lossy"]), None)
+    plain = (other for other in runs if not (other["calls_reused"] or other["lossy"]))
+    baseline = next((other for other in plain if _job(other) == _job(run)), None)
     fidelity = cast(dict[str, dict[str, float]], run).get("fidelity", {})
     speedup = None if fidelity.get("baseline_reused") else fidelity.get("speedup")
     if run["lossy"] and baseline is not None:

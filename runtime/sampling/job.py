@@ -16,6 +16,7 @@ from ..blocks.memory import LatentShapes, MemoryPlan
 from ..blocks.remote import remote_of
 from ..reporting.queue_clock import file_name
 from . import core_caches
+from .other_state import why_it_cannot_repeat
 from .rehearsal import CannotForecast, Rehearsal, rehearse
 from .schedule import Schedule
 
@@ -93,6 +94,10 @@ class SamplingJob:
     def core_cache(self) -> str | None:
         """The name of ComfyUI's own cache, if one is on the model."""
         return core_caches.name_in(self.guider.model_patcher.model_options)
+
+    @cached_property
+    def why_it_cannot_repeat(self) -> str:
+        return why_it_cannot_repeat(self.guider.model_patcher)
 
     @cached_property
     def file_name(self) -> str:

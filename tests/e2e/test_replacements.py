@@ -62,6 +62,7 @@ def test_an_unsupported_model_type_is_named(queue_old, name, words):
     ("kind", "widgets", "expected"),
     [
         ("TeaCache", ["flux", 0.6, 0.1, 0.9, "cuda"], {"start_percent": 0.1, "end_percent": 0.9}),
+        ("TeaCache", ["flux", 0.4, 1.0, 1.0, "cuda"], {"start_percent": 1}),
         ("TeaCache", ["flux", 0.4, 3, 1], {"start_percent": 0, "max_consecutive_skips": 3}),
         ("TeaCache", ["flux", 0.4, 0, 1, "cuda", 2], {"max_consecutive_skips": 2}),
         (

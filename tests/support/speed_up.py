@@ -12,9 +12,9 @@ from slipstream.harness.benchmarks.fidelity.subjects import subject
 from slipstream.harness.demo.standins import words
 from slipstream.harness.demo.standins.loaders import Autoencoder
 from slipstream.nodes.speed_up import SpeedUp
-from slipstream.runtime.methods.speed_up import plans
 from slipstream.runtime.methods.speed_up.identity import weights_of
 from slipstream.runtime.methods.speed_up.model_files import ModelFile
+from slipstream.runtime.options import PINNED
 from support.models import sample
 
 VAE, STEPS = Autoencoder("flux"), 20
@@ -55,6 +55,6 @@ def unpacked(plan):
     return json.loads(zlib.decompress(base64.b64decode(plan.partition(":")[2])))
 
 
-def packed(content, prefix=plans.PINNED):
+def packed(content, prefix=PINNED):
     content = content if isinstance(content, bytes) else json.dumps(content).encode()
     return prefix + base64.b64encode(zlib.compress(content)).decode()

@@ -1,13 +1,19 @@
 """What `compare` and `tune` conclude, from files and scores made for the purpose."""
 
 import json
+import re
 import tracemalloc
+from pathlib import Path
 
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from slipstream.harness.cli import run_command
+from slipstream.harness.commands.compare import judge
+from slipstream.harness.compare.comparison import Comparison, Gates
+from slipstream.harness.compare.results import joined, read_result
 from slipstream.harness.graphs.values import reseeded
 from slipstream.harness.tune.findings import fastest
 from slipstream.harness.tune.sweep import Score
@@ -153,3 +159,21 @@ def test_a_speed_up_beyond_the_work_is_flagged(tmp_path, capsys):
     for plain_ms, is_flagged in ((205, False), (343, True)):
         run_command(["compare", stored_run(tmp_path / "base", change=timed(plain_ms)), new])
         assert ("explains at most 2.00x" in capsys.readouterr().out) == is_flagged
+
+
+def test_a_miss_is_listed_although_every_gate_passes(tmp_path, capsys):
+    results = {}
+    for side, levels in (("base", (0, 0)), ("new", (1, 30))):
+        for number, level in enumerate(levels):
+            folder = stored_run(tmp_path / f"{side}{number}", "a.png")
+            Image.new("RGB", (16, 16), (level,) * 3).save(f"{folder}/a.png")
+            results.setdefault(side, []).append(read_result(Path(folder)))
+    comparison, page = Comparison(*map(joined, results.values())), tmp_path / "page.html"
+    assert judge(comparison, Gates(promised=25, fidelity=25), page) == 0
+    said = capsys.readouterr().out
+    assert "Every gate passed: 25 dB for nine pictures in ten." in said
+    assert "Under the fidelity of 25: 1 of 2" in said and "2 pictures cannot show" in said
+    data = json.loads(re.search(r'id="data">(.*?)</script>', page.read_text(), re.S)[1])
+    assert data["verdict"][1] == "The worst has 18.6 dB, and the mean is 33.4."
+    assert re.search(r"#2, seed \d+$", data["pairs"][0]["label"])
+    assert all(row[-1] == "-" for row in data["times"][1] if row[0] == "Saving")

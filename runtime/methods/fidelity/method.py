@@ -78,12 +78,15 @@ class FidelityRun(MethodRun):
     def __init__(self, job: SamplingJob, vae: VAE | None) -> None:
         self._job, self._vae = job, vae
         self.samples_again = bool(job.lossy or job.core_cache)
+        self._failure = LEARNING if job.turned_off else NO_SPEED_UP
+        if self.samples_again and (cause := job.why_it_cannot_repeat):
+            self.samples_again = False
+            self._failure = Note(f"nothing was measured, because {cause}.", is_warning=True)
         self._key = baselines.key_of(job) if self.samples_again else None
         self._baseline = baselines.recall(self._key)
         self._is_reused, self._is_plain = self._baseline is not None, False
         is_due = self.samples_again and self._baseline is None
-        self.evaluations_ahead = job.schedule.steps * is_due
-        self._failure = LEARNING if job.turned_off else NO_SPEED_UP
+        self.evaluations_ahead = job.schedule.steps if is_due else 0
 
     def after_sampling(self, first: Sampled, sample_again: SampleAgain) -> None:
         # A cache changes nothing unless it skips. Of another lossy method, that is not known.

@@ -14,6 +14,7 @@ from comfy.model_management import InterruptProcessingException
 from comfy.sd import VAE
 from PIL import Image
 
+from ...blocks.memory import is_out_of_memory
 from ...devices import drawing_from, random_state
 from ...reporting.graph import Graph
 from ...sampling.job import SamplingJob
@@ -94,7 +95,7 @@ def _decoded(
         except (NoPicture, InterruptProcessingException):  # The last is an Exception in 0.16.
             raise
         except Exception as error:
-            if not isinstance(error, torch.OutOfMemoryError | MemoryError) or side <= LEAST_TILE:
+            if not is_out_of_memory(error) or side <= LEAST_TILE:
                 raise NoPicture(f"the vae failed ({type(error).__name__}: {error})") from error
         side /= 2
 

@@ -15,6 +15,7 @@ from ....cache_backends.profiles.stored import StoredEntry
 from ...reporting.records import Note
 from ...sampling.job import SamplingJob
 from ...sampling.method import SampleAgain, Sampled, StartOver
+from ...sampling.other_state import SKIPS, has_skipped_blocks
 from ..diagnosis import BYPASSES_GUIDER
 from ..fidelity.scoring import fidelities
 from .recipes import RecipeRun
@@ -51,6 +52,8 @@ class Check:
             raise DoesNotFit(BYPASSES_GUIDER)
         if run.recorder.asked != len(run.recorder.schedule) or run.unforeseen_sigma is not None:
             raise DoesNotFit("another node changed the steps while they ran. Remove it")
+        if has_skipped_blocks(first.timeline.calls()):
+            raise DoesNotFit(SKIPS)
         if mask is not None and mask.square().mean() < LEAST_FREE:
             raise DoesNotFit("the mask leaves almost nothing to sample")
         if not first.latent.isfinite().all():

@@ -78,6 +78,8 @@ class LearningRun(MethodRun):
         try:
             if job.core_cache:
                 raise DoesNotFit(f"a later node put {job.core_cache} on this model. Bypass it")
+            if job.why_it_cannot_repeat:
+                raise DoesNotFit(job.why_it_cannot_repeat)
             response_of(job)
         except (DoesNotFit, CannotForecast) as cause:
             self._causes.append(str(cause))
@@ -157,7 +159,7 @@ class LearningRun(MethodRun):
                 *notes,
             ]
         if curve:
-            figures = (f"{e['tenth_percentile']:.0f} dB at {e['speedup']:g}x" for e in curve)
+            figures = (f"{int(e['tenth_percentile'])} dB at {e['speedup']:g}x" for e in curve)
             notes.append(Note(f"Nine pictures in ten should keep {', '.join(figures)}."))
             notes.append(Note("That is from pictures that it had not learned from."))
         if not self._causes:

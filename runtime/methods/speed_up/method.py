@@ -71,6 +71,8 @@ class SpeedUpMethod(CacheMethod[SpeedUpConfig]):
         try:
             if job.core_cache:
                 raise CannotForecast(f"a later node put {job.core_cache} on this model. Bypass it")
+            if job.why_it_cannot_repeat and not self.is_pinned:
+                raise CannotForecast(job.why_it_cannot_repeat)
             return SpeedUpRun(self, job, outcome)
         except CannotForecast as cause:
             if self.is_pinned:
@@ -102,8 +104,8 @@ class SpeedUpRun(MethodRun):
         self._conditions = conditions = replace(conditions_of(job), file="", parameters=0)
         self._settings = settings_of(job, conditions)
         self._fingerprint = fingerprint_of(job, outcome.target)
-        saved = () if method.is_pinned else publishing.saved_parts(job.nodes.get("cache"))
-        self._parts = plans.joined([*method.parts, *saved])
+        self._saved = () if method.is_pinned else self._saved_parts()
+        self._parts = plans.joined([*method.parts, *self._saved])
         self._part = plans.part_for(self._parts, method.weights) or PlanPart(weights=method.weights)
         if method.parts:
             outcome.plan_fits = bool(fitting_pins(self._part, conditions, outcome.fidelity))
@@ -119,6 +121,14 @@ class SpeedUpRun(MethodRun):
         self._check = Check(job, first, self._settings, self._fingerprint.name)
         self.samples_again, job.shared.asked_db = not method.is_pinned, outcome.fidelity
         self.evaluations_ahead = self._trial.evaluations - 1 if self._trial else 0
+
+    def _saved_parts(self) -> tuple[PlanPart, ...]:
+        try:
+            return publishing.saved_parts(self._job.nodes.get("cache"))
+        except ValueError as error:
+            text = f"it passed over the plan that this workflow was saved with ({error.__cause__})."
+            self._outcome.faults.append(text)
+            return ()
 
     def _given_run(self) -> RecipeRun | None:
         job, outcome, pinned = self._job, self._outcome, None
@@ -169,7 +179,7 @@ class SpeedUpRun(MethodRun):
         return bool(run.failure) or (likely is not None and likely < self._outcome.target)
 
     def _likely_decibels(self, adviser: Adviser, run: RecipeRun) -> float | None:
-        if run.evaluations >= self._settings.evaluations:
+        if run.evaluations >= self._settings.evaluations or self._outcome.causes:
             return None
         return adviser.likely_decibels(self._check.described(run))
 
@@ -186,11 +196,13 @@ class SpeedUpRun(MethodRun):
         if self._file:
             with keeping_the_picture(outcome.causes):
                 self._stored = self._file.update(partial(self._with_picture, picture, scores))
-            outcome.faults = self._file.faults
+            outcome.faults += self._file.faults
         adviser = self._adviser_on(self._stored)
         outcome.add(check, scores, self._likely_decibels(adviser, best))
         report = speed_up_report(outcome, adviser, timeline, latent)
-        parts = (*map(plans.knowledge_in, self._parts), self._own_part(adviser, picture))
+        # The pins in the node's input go on, so that one plan can cover several kinds of request.
+        given = (each.model_copy(update={"pictures": ()}) for each in self._method.parts)
+        parts = (*map(plans.knowledge_in, self._saved), *given, self._own_part(adviser, picture))
         publishing.publish(report, self._job.nodes.get("cache"), parts)
         return report
 
@@ -238,4 +250,5 @@ def _samplers_in_chain(job: SamplingJob) -> int:
         if "steps" in inputs or "sigmas" in inputs
     }
     chains = ({key, *graph.upstream(key, NUMBERS)} for key in samplers)
-    return max(1 + is_part, *(len(chain & samplers) for chain in chains if own in chain), 1)
+    experts = graph.count_links(own, "MODEL")
+    return max(1 + is_part, experts, *(len(chain & samplers) for chain in chains if own in chain))

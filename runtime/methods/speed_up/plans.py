@@ -11,11 +11,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ....cache_backends.learning.learned import MOST_PICTURES, PlanPart, Weights
+from ...options import CARRIED, PINNED
 from ...reporting.formats import NEWEST, PLAN, FromNewerVersion, StoredPlan, read_typed
 from .identity import are_alike
 
-NODE, PINNED, CARRIED = "SlipstreamSpeedUp", "pinned:", "carried:"
-SAVED = "slipstream_plan"  # It names the plan in a node's properties and in its `_meta`.
 MOST_BYTES, MOST_MODELS = 16_000_000, 8
 
 

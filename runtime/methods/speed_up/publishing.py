@@ -18,7 +18,7 @@ from comfy_execution.progress import (
 )
 
 from ....cache_backends.learning.learned import PlanPart
-from ...options import Options
+from ...options import CARRIED, PINNED, SAVED_PLAN, SPEED_UP_NODE, Options
 from ...reporting import journal
 from ...reporting.events import prompt_server, running_extra_data
 from ...reporting.graph import Graph, display_id
@@ -54,11 +54,11 @@ _sampled: dict[tuple[str, str], tuple[str | None, list[PlanPart]]] = {}
 def note_queued(request: Options) -> Options:
     """ComfyUI calls this with each request to /prompt."""
     for key, node in request.get("prompt", {}).items():
-        if node.get("class_type") == plans.NODE:
+        if node.get("class_type") == SPEED_UP_NODE:
             request["prompt"][key] = queued = QueuedNode(node)
             queued.properties = _properties(request, key)
             meta = queued.setdefault("_meta", {})
-            queued.saved_plan = meta.get(plans.SAVED) or queued.properties.get(plans.SAVED)
+            queued.saved_plan = meta.get(SAVED_PLAN) or queued.properties.get(SAVED_PLAN)
     return request
 
 
@@ -72,7 +72,7 @@ def _properties(request: Options, key: str) -> Options:
         for part in key.split(":"):
             node = next(each for each in graph["nodes"] if str(each["id"]) == part)
             graph = subgraphs.get(node["type"])
-        if node["type"] == plans.NODE and isinstance(node.setdefault("properties", {}), dict):
+        if node["type"] == SPEED_UP_NODE and isinstance(node.setdefault("properties", {}), dict):
             return node["properties"]
     return {}
 
@@ -144,11 +144,11 @@ def _write(graph: Graph, queue: Queue) -> None:
     if not (parts := plans.joined([*_parts_of(nodes, graph.signatures()), *latest])):
         return
     text = plans.packed(parts)
-    queue.carried_plan = plans.CARRIED + text
+    queue.carried_plan = CARRIED + text
     _give_plan([each for reports in queue.reports.values() for each in reports], text)
     for node in nodes.values():
         if isinstance(node, QueuedNode):
-            node["_meta"][plans.SAVED] = node.properties[plans.SAVED] = queue.carried_plan
+            node["_meta"][SAVED_PLAN] = node.properties[SAVED_PLAN] = queue.carried_plan
 
 
 def _parts_of(nodes: Options, signature: Callable[[str], str]) -> list[PlanPart]:
@@ -159,4 +159,4 @@ def _parts_of(nodes: Options, signature: Callable[[str], str]) -> list[PlanPart]
 
 def _give_plan(reports: list[Any], text: str | None) -> None:
     for each in reports:
-        each.update(plan=text and plans.PINNED + text, carried_plan=text and plans.CARRIED + text)
+        each.update(plan=text and PINNED + text, carried_plan=text and CARRIED + text)

@@ -123,7 +123,7 @@ def speed_up_report(
         "checked_pictures": len({each.picture for each in scores}),
         "can_gain": later < count or checks_next,
         "checks_next": checks_next,
-        "check": trial and {"evaluations": trial.evaluations, "psnr": min(trial.decibels)},
+        "check": {"evaluations": trial.evaluations, "psnr": min(trial.decibels)} if trial else None,
         "less_work_so_far": adviser.account.less_work() if adviser else None,
         "cannot_learn": next(iter(outcome.causes), None),
         "plan_fits": outcome.plan_fits,

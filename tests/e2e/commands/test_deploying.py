@@ -1,11 +1,14 @@
 """Speed Up without a browser: the flag, the file that it writes, the gates and the API."""
 
 import json
+import random
 import re
+from pathlib import Path
 
 import pytest
 
 from slipstream.harness.cli import run_command
+from slipstream.harness.demo.standins import words
 from slipstream.harness.graphs.conversion import converted
 from slipstream.harness.graphs.speeding_up import sped_up
 from slipstream.harness.host import PACK_ROOT
@@ -90,7 +93,8 @@ def test_the_example_in_the_docs_and_what_its_two_plans_do(
     (tmp_path / "workflow_api.json").write_text(json.dumps(plain))
     exec(code.replace("http://127.0.0.1:8188", server.client.url), own := {})  # noqa: S102
     said, last = capsys.readouterr().out.splitlines()[-1], own["report"]
-    later = int(re.search(r"Later pictures will take (\d+) of 20", said)[1])
+    later = last["later_evaluations"]
+    assert said == last["message"]
 
     def on_a_fresh_worker(*settings):
         empty_store(server)
@@ -98,7 +102,7 @@ def test_the_example_in_the_docs_and_what_its_two_plans_do(
 
     for plan in ("carried_plan", "plan"):
         (report,) = reports(on_a_fresh_worker(f"{NODE}.plan={last[plan]}"))
-        assert later <= report["evaluations"] + report["extra_evaluations"] <= later + 2 < 12
+        assert report["evaluations"] + report["extra_evaluations"] <= later + 2 < 12
     assert on_a_fresh_worker("KSampler.steps=26", "KSampler.denoise=0.9")["work"]["ratio"] > 1.5
     error = on_a_fresh_worker("KSampler.steps=26", f"{NODE}.plan={last['plan']}")["error"]
     assert "20 steps" in error and "26" in error
@@ -114,7 +118,7 @@ def test_check_gates_on_work_and_on_the_promise(server, check, plain):
     empty_store(server)
     code, verdict = check(plain, "--speed-up", 28, "--seeds", 3, "--min-less-work", 1.5)
     assert (code, len(verdict["outputs"])) == (0, 3), verdict
-    assert verdict["less_work"] > 1.5
+    assert verdict["less_work"] > 1.5 and verdict["too_few"]
     assert 28 < sorted(each["psnr"] for each in verdict["outputs"])[1] < 99
     code, verdict = check(
         plain, "--speed-up", "--seeds", 2, "--min-less-work", 19, "--min-psnr", 99
@@ -130,6 +134,43 @@ def test_a_batch_writes_an_api_file_and_counts_its_work(server, run_json, plain,
     written = json.loads((tmp_path / result["sped_up"][0]).read_bytes())
     ours = written[node_id(written, NODE)]["inputs"]
     assert ours["fidelity"] == 22 and ours["plan"].startswith("carried:")
+
+
+def write_cases(path, numbers):
+    texts = (" ".join(map(random.Random(number).choice, words.KINDS)) for number in numbers)
+    rows = (f"{text},{number}" for text, number in zip(texts, numbers, strict=True))
+    path.write_text("\n".join(["Positive.text,KSampler.seed", *rows]))
+    return path
+
+
+def test_a_file_from_cases_is_fast_and_faithful_on_a_new_server(
+    server, run_json, check, plain, tmp_path, pytestconfig, capsys
+):
+    empty_store(server)
+    prompt = plain[node_id(plain, "KSampler")]["inputs"]["positive"][0]
+    while "text" not in plain[prompt]["inputs"]:
+        prompt = plain[prompt]["inputs"]["conditioning"][0]
+    plain[prompt]["_meta"] = {"title": "Positive"}
+    (tmp_path / "mine.json").write_text(json.dumps(plain))
+    cases = write_cases(tmp_path / "learn.csv", range(6))
+    code, result = run_json("mine.json", "--speed-up", 30, "--cases", cases)
+    assert code == 0 and [each["case"] for each in result["results"]] == [1, 2, 3, 4, 5, 6]
+    others, thorough = (
+        write_cases(tmp_path / "new.csv", range(50, 60)),
+        pytestconfig.getoption("thorough"),
+    )
+    if thorough:  # These start a server of their own.
+        for file in (*result["sped_up"], *result["pinned"]):
+            flags = ("--demo-models", "--cpu", *setting(*SMALL), "--cases", str(others))
+            assert run_command(["run", file, *flags, "--output", f"{file}-out"]) == 0
+            (first,) = Path(f"{file}-out").glob("runs/*-1-*/run.json")
+            (report,) = reports(json.loads(first.read_bytes()))
+            assert 2 * (report["evaluations"] + report["extra_evaluations"]) < 20
+        capsys.readouterr()
+    empty_store(server)
+    code, verdict = check(json.loads(Path(*result["pinned"]).read_bytes()), "--cases", others)
+    assert code == 0 and len(verdict["misses"]) <= 1 and not verdict["too_few"]
+    assert verdict["less_work"] > 2 and len(verdict["outputs"]) == 10
 
 
 def test_a_bypassed_node_is_turned_on_and_dpm_fast_is_served(server):

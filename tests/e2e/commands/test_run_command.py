@@ -27,7 +27,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("workflow", EXAMPLES, ids=lambda path: path.stem)
 def test_every_example_runs_and_skips(run_json, server, example, tmp_path, workflow):
-    settled(OneServer(server.client), example(workflow.stem), 120, tmp_path / "learning")
+    settled(OneServer(server.client), [example(workflow.stem)], 120, tmp_path / "learning")
     code, result = run_json(workflow, "--demo-models")
     assert code == 0, result
     cached = [run for run in result["runs"] if run["cache"]]

@@ -77,6 +77,7 @@ def test_a_replacement_lists_what_it_could_not_keep(comfy, demo):
     comfy.load(comfy.saved())
     comfy.look_at(TEACACHE)
     expect(comfy.panel(TEACACHE)).to_contain_text("magcache_thresh 0.1, start_step 3, end_step 18")
+    expect(comfy.panel(TEACACHE).get_by_text("Not kept")).to_be_in_viewport(ratio=0.99)
 
 
 def test_a_cache_that_no_sampler_uses_says_why(comfy, demo):

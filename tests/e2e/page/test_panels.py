@@ -132,8 +132,11 @@ def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
     assert_bars_agree(comfy.panel(TIMING), run)
     comfy.screenshot("nodes")
 
+    bar = comfy.panel(REPORT).get_by_text("The whole queue")
+    title = bar.text_content()
     comfy.queue()
     expect(comfy.panel(TIMING)).to_contain_text("From an earlier queue")
+    expect(bar).to_have_text(title)  # It stays with the chart of its own queue.
 
 
 @pytest.mark.parametrize(("steps", "theme"), [(4, "dark"), (200, "light")])

@@ -8,7 +8,7 @@ from slipstream.nodes.other_packs.old_nodes import OLD_NODES
 
 pytestmark = pytest.mark.classic_is_enough
 VALUES = {
-    **{"rel_l1_thresh": 0.55, "residual_diff_threshold": 0.13, "magcache_thresh": 0.1},
+    **{"rel_l1_thresh": 0.275, "residual_diff_threshold": 0.075, "magcache_thresh": 0.1},
     **dict.fromkeys(("start_percent", "start", "start_at", "retention_ratio"), 0.15),
     **dict.fromkeys(("end_percent", "end", "end_at"), 0.85),
     **dict.fromkeys(("max_skip_steps", "max_consecutive_cache_hits", "magcache_K"), 2),
@@ -138,6 +138,8 @@ def assert_every_value_is_kept(comfy, way):
         assert ("nearest match" in note) == ("nearest match" in old.note), note
         if kind == "WanVideoTeaCacheKJ" and way != "widget":
             assert changed == {"rel_l1_thresh"} and "the scale of rel_l1_thresh" in note
+        elif kind == "MagCache" and way != "widget":  # An instance at 0 must stay off.
+            assert prompt[str(key)]["rel_l1_thresh"] == 0.1 and "scale of magcache_thresh" in note
         else:
             assert not changed, (kind, prompt[str(key)])
     comfy.errors[:] = [error for error in comfy.errors if "slipstream" in error.lower()]

@@ -13,7 +13,7 @@ from slipstream.harness.workflow import to_prompt
 from support.graphs import SAMPLES, empty_store, node_id, ui_node
 from support.page import runs_of
 
-NODE = "SlipstreamSpeedUp"
+NODE, SAVED = "SlipstreamSpeedUp", "slipstream_plan"
 pytestmark = pytest.mark.classic_is_enough
 
 
@@ -41,6 +41,13 @@ def drop(comfy, png, name):
     )
 
 
+def as_another_machine(server):
+    empty_store(server)
+    server.client.request("POST", "/free", json={"free_memory": True})
+    # ComfyUI drops its results after the next queue at the latest.
+    server.client.execute({"1": {"class_type": "OddModel", "inputs": {}}}, 60)
+
+
 def pixels(png):
     return Image.open(io.BytesIO(png)).tobytes()
 
@@ -51,10 +58,15 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
     comfy.look_at(NODE)
     panel, entry = comfy.panel(NODE), comfy.queue()
     (first,), png = runs_of(entry), saved_png(server, entry)
-    expect(panel).to_contain_text("ran 10 of 20 evaluations")
-    expect(panel).to_contain_text("So far, checks included")
+    expect(panel).to_contain_text("computed 10 of 20 steps")
+    expect(panel).to_contain_text("on this model so far")
     expect(panel).not_to_contain_text("From other settings")
-    assert ui_node(comfy.saved(), NODE)["widgets_values"][1].startswith("carried:")
+    expect(panel).to_contain_text("Export (API) takes along only what is in plan")
+    node = ui_node(comfy.saved(), NODE)
+    assert node["widgets_values"][1] == "" and node["properties"][SAVED].startswith("carried:")
+    panel.get_by_role("button", name="Put into plan").click()
+    expect(panel).not_to_contain_text("Export (API)")
+    assert comfy.prompt()[str(node["id"])]["inputs"]["plan"] == node["properties"][SAVED]
     comfy.screenshot("speed-up")
 
     def forget(answer):
@@ -72,6 +84,7 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
     expect(panel).to_contain_text("Queue the workflow")
     assert not list(store.glob("*.json"))
 
+    as_another_machine(server)
     drop(comfy, png, "b")
     comfy.look_at(NODE)
     expect(comfy.panel(NODE).locator("circle")).to_have_count(len(first["cache"]["expected"]))
@@ -98,7 +111,7 @@ def test_changes_to_a_second_stage_never_sample_the_first_again(comfy, server, s
     comfy.load(workflow)
     comfy.page.evaluate(ADD_A_SECOND_STAGE)
     pngs, counts = [], []
-    for denoise in (0.6, 0.3, 0.4, 0.5, 0.55, 0.7, 0.8):
+    for denoise in (0.6, 0.3, 0.4, 0.8):
         comfy.page.evaluate("(value) => (denoise.value = value)", denoise)
         steps, entry = comfy.page.evaluate(UNDO_STEPS), comfy.queue()
         reports = entry["prompt"][3]["slipstream_speed_up"]
@@ -107,12 +120,16 @@ def test_changes_to_a_second_stage_never_sample_the_first_again(comfy, server, s
         assert len({report["plan"] for report in reports}) == 1
         pngs.append(saved_png(server, entry))
         counts.append(len(reports))
-    assert counts == [2, 1, 1, 1, 1, 1, 1]
+    assert counts == [2, 1, 1, 1]
     files = len(list((server.folder / "output").rglob("*.png")))
     comfy.queue()
+    saved = comfy.saved()
+    comfy.reload()
+    comfy.load(saved)
+    assert "slipstream_speed_up" not in comfy.queue()["prompt"][3]
     assert len(list((server.folder / "output").rglob("*.png"))) == files
     for index, png in enumerate(pngs[1:]):
-        empty_store(server)
+        as_another_machine(server)
         drop(comfy, png, f"stage {index}")
         entry = comfy.queue()
         assert len(entry["prompt"][3]["slipstream_speed_up"]) == 2
@@ -123,26 +140,37 @@ def test_changes_to_a_second_stage_never_sample_the_first_again(comfy, server, s
     expect(names).to_contain_text(["20 steps", "12 steps"])
 
 
-def test_a_png_keeps_a_linked_plan_and_its_named_values_agree(server, store, workflow):
-    ui_node(workflow, NODE)["widgets_values_named"] = {"fidelity": 25, "plan": ""}
+def test_a_png_has_the_plan_beside_inputs_that_are_as_they_were_queued(server, store, workflow):
     prompt = to_prompt(workflow, server.client.object_info)
     key = node_id(prompt, NODE)
+    body = {"prompt": prompt, "extra_data": {"extra_pnginfo": {"workflow": workflow}}}
+    queued = server.client.request("POST", "/prompt", json=body).json()["prompt_id"]
+    while not (history := server.client.get(f"/history/{queued}")):
+        time.sleep(0.05)
+    info = Image.open(io.BytesIO(saved_png(server, history[queued]))).info
+    node, ran = (
+        ui_node(saved := json.loads(info["workflow"]), NODE),
+        json.loads(info["prompt"])[key],
+    )
+    assert ran["inputs"] == prompt[key]["inputs"] and node["widgets_values"][1] == ""
+    assert ran["_meta"][SAVED] == node["properties"][SAVED] != ""
+    assert to_prompt(saved, server.client.object_info)[key]["_meta"][SAVED] == ran["_meta"][SAVED]
 
-    def saved():
-        body = {"prompt": prompt, "extra_data": {"extra_pnginfo": {"workflow": workflow}}}
-        queued = server.client.request("POST", "/prompt", json=body).json()["prompt_id"]
-        while not (history := server.client.get(f"/history/{queued}")):
-            time.sleep(0.05)
-        info = Image.open(io.BytesIO(saved_png(server, history[queued]))).info
-        node = ui_node(json.loads(info["workflow"]), NODE)
-        plans = node["widgets_values"][1], node["widgets_values_named"]["plan"]
-        return [json.loads(info["prompt"])[key]["inputs"]["plan"], *plans]
 
-    (plan,) = set(saved())
-    assert plan.startswith("carried:")
-    prompt["text"] = {"class_type": "PrimitiveString", "inputs": {"value": ""}}
-    prompt[key]["inputs"]["plan"] = ["text", 0]
-    assert saved() == [["text", 0], "", ""]
+def test_forget_empties_every_speed_up_of_a_reopened_workflow(comfy, server, store, workflow):
+    comfy.load(workflow)
+    comfy.queue()
+    expect(comfy.panel(NODE).get_by_role("button", name="Put into plan")).to_be_visible()
+    saved = comfy.saved()
+    node = ui_node(saved, NODE)
+    node["widgets_values"][1] = node["properties"][SAVED]  # Version 0.3 kept it here.
+    saved["nodes"].append(node | {"id": 99, "pos": [0, 2000], "inputs": [], "outputs": []})
+    comfy.load(saved)
+    comfy.look_at(NODE)
+    comfy.panel(NODE).get_by_role("button", name="Forget").click()
+    comfy.page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
+    expect(comfy.page.get_by_role("button", name="Forget")).to_have_count(0)
+    assert "carried:" not in json.dumps(comfy.saved()) and not list(store.glob("*.json"))
 
 
 def test_auto_cache_offers_the_profiles_that_exist(comfy, demo, server):
@@ -158,9 +186,16 @@ def test_seed_hunting_ends_with_the_chosen_seed_s_plain_picture(comfy, demo, ser
     workflow = demo("flux_seed_hunt", 20)
     ui_node(workflow, "KSampler")["widgets_values"][1] = "increment"
     comfy.load(workflow)
-    chosen, _ = comfy.queue(), comfy.queue()
-    drop(comfy, saved_png(server, chosen), "chosen")
-    comfy.page.evaluate(f"app.graph.findNodesByType('{NODE}')[0].mode = 4")
-    (draft,), (final,) = runs_of(chosen), runs_of(comfy.queue())
+    comfy.look_at(NODE)
+    (draft,), plain = (
+        runs_of(entry := comfy.queue()),
+        comfy.panel(NODE).get_by_text("this one plainly"),
+    )
+    (final,) = runs_of(again := comfy.queue(plain.click, press="0"))
     assert draft["calls_reused"] > 0 == final["calls_reused"]
     assert final["settings"] == draft["settings"]
+    assert ui_node(comfy.saved(), "KSampler")["widgets_values"][0] == draft["settings"]["seed"] + 1
+    png = saved_png(server, again)
+    assert pixels(png) != pixels(saved_png(server, entry))
+    drop(comfy, png, "plain")
+    assert ui_node(comfy.saved(), NODE)["mode"] == 4

@@ -88,7 +88,7 @@ def changed(key, change):
     [
         (lambda text: text[:-2], "Expecting"),
         (lambda text: "", "Expecting value"),
-        (lambda text: text.replace('"version":2', '"version":3'), "from a newer Slipstream"),
+        (lambda text: text.replace('"version":3', '"version":4'), "from a newer Slipstream"),
         (lambda _: (SAMPLES / "teacache_calibration_v1.json").read_text(), "a slipstream.teacache"),
         (changed("roots", lambda roots: [root[1:] for root in roots]), "not as long"),
         (changed("deviations", lambda values: [float("nan"), *values[1:]]), "finite"),
@@ -96,10 +96,7 @@ def changed(key, change):
         (changed("pictures", lambda _: 0), "pictures"),
         (changed("pictures", lambda _: 10**400), "pictures"),
         (changed("values", lambda values: [10**400] * len(values)), "values"),
-        (
-            lambda text: text.replace('"learned_from":0', f'"learned_from":{10**400}'),
-            "learned_from",
-        ),
+        (lambda text: text.replace('"kind":"default"', '"kind":"shorter"'), "kind"),
         (changed("roots", lambda roots: [[0.0] * len(root) for root in roots]), "roots say"),
         (changed("roots", lambda roots: [[1.0] + [0.0] * len(r[1:]) for r in roots]), "roots say"),
     ],

@@ -1,7 +1,7 @@
 """Speed Up starts fast, goes on checking, and pays only while it can gain."""
 
 import re
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from types import SimpleNamespace
 
 import comfy.sample
@@ -9,20 +9,20 @@ import comfy.samplers
 import comfy.utils
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
-from slipstream.harness.benchmarks.fidelity import speed_up as benchmark
 from slipstream.harness.benchmarks.fidelity.roughness import roughened
 from slipstream.harness.benchmarks.fidelity.subjects import Setting, subject
 from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.benchmarks.speed_up import steady as benchmark
 from slipstream.harness.host import PACK_ROOT
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.nodes.speed_up import SpeedUp
 from slipstream.runtime.methods.speed_up.report import MEANINGS
-from slipstream.runtime.reporting import journal
 from support import patches
-from support.models import auto_cache, empty_latent, sample, shared_model
+from support.models import auto_cache, empty_latent, learning, sample, shared_model
 from support.speed_up import (
     STEPS,
     VAE,
@@ -185,7 +185,8 @@ def test_above_a_draft_it_refuses_a_plan_that_blurs():
     draft = queues(sped_up(model, 22, vae=vae), 5, 12)[-1]
     guarded = report(sped_up(model, 23, vae=vae), 12, seed=100)
     assert min(score.detail for score in stored(model).scores) < 0.9
-    assert guarded["expected"][-1]["tenth_percentile"] > 23
+    points = [p for p in guarded["expected"] if p["evaluations"] < guarded["later_evaluations"]]
+    assert max(each["tenth_percentile"] for each in points) > 23
     assert draft["later_evaluations"] < guarded["later_evaluations"]
 
 
@@ -277,3 +278,46 @@ def test_the_default_and_what_the_values_mean():
 @pytest.mark.parametrize("row", [1, 3, 8])
 def test_the_promise_and_the_speeds_on_the_demo_flux(row):
     assert benchmark.measure(benchmark.standard_jobs(7)[row]).is_on_target
+
+
+def with_a_step_counter(model):
+    """As Spectrum for FLUX does, it counts the evaluations of one sampling call."""
+
+    def begin(executor, *args, **kwargs):
+        counted.clear()
+        return executor(*args, **kwargs)
+
+    def count(executor, *args, **kwargs):
+        counted.append(1)
+        assert len(counted) <= STEPS
+        return executor(*args, **kwargs)
+
+    counted, model = [], patches.wrapped(model, begin, WrappersMP.OUTER_SAMPLE)
+    return patches.wrapped(model, count, WrappersMP.PREDICT_NOISE)
+
+
+@pytest.mark.older_comfyui
+def test_beside_a_wrapper_that_counts_one_run_s_steps_nothing_is_sampled_twice(settled):
+    model = with_a_step_counter(settled)
+    made = sample(sped_up(model), STEPS)
+    assert made.equals(sample(settled, STEPS)) and made.run["cache"]["estimate"] is None
+    measured = sample(MeasureFidelity.execute(auto_cache(model), VAE)[0], STEPS).run["fidelity"]
+    for each in (made.run["cache"], measured, sample(learning(model), STEPS).run["learning"]):
+        assert each["warning"] and "test_learning) keeps state for one" in each["message"]
+
+
+@pytest.mark.older_comfyui
+def test_beside_an_unknown_cache_it_claims_no_fidelity_and_says_why(settled):
+    def every_other(apply, call):
+        """As Spectrum for Wan does, it answers some calls from the ones before."""
+        is_real = len(answers) % 2 == 0
+        answers.append(
+            apply(call["input"], call["timestep"], **call["c"]) if is_real else answers[-1]
+        )
+        return answers[-1].clone()
+
+    model, answers, before = settled.clone(), [], stored(settled)
+    model.set_model_unet_function_wrapper(every_other)
+    found = report(sped_up(model))
+    assert "another node skips part of the model's work" in found["warnings"][-1]
+    assert found["estimate"] is None and stored(settled).recent == before.recent

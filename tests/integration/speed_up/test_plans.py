@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from slipstream.harness.benchmarks.fidelity.subjects import subject
-from slipstream.runtime.methods.speed_up import plans
+from slipstream.runtime.options import CARRIED, PINNED
 from support.graphs import SAMPLES
 from support.models import empty_latent, sample, shared_model
 from support.speed_up import (
@@ -52,7 +52,7 @@ def test_scores_that_are_too_hopeful_give_way_to_the_first_own_check(settled, pr
     score = content["parts"][0]["scores"][0] | {"evaluations": 3, "decibels": [60]}
     content["parts"][0]["scores"] = [score | {"picture": str(i)} for i in range(24)]
     shutil.rmtree(profiles)
-    model = sped_up(settled, 45, packed(content, plans.CARRIED))
+    model = sped_up(settled, 45, packed(content, CARRIED))
     made = [sample(model, STEPS, seed=seed) for seed in range(1, 9)]
     found = [decibels(sample(settled, STEPS, seed=i), each) for i, each in enumerate(made, 1)]
     assert found[0] < 45 < min(found[3:])
@@ -122,11 +122,11 @@ def test_a_pin_holds_the_positions_that_it_computes(settled):
     assert sorted(set(range(STEPS)) - set(made.reused_steps)) == recipe["positions"]
 
 
-@pytest.mark.parametrize("prefix", [plans.PINNED, plans.CARRIED])
+@pytest.mark.parametrize("prefix", [PINNED, CARRIED])
 def test_a_plan_of_version_1_keeps_its_pictures(prefix):
     """Version 0.2.0 made these. One is a hard picture, which took an evaluation more."""
     old = json.loads((SAMPLES / "plan_v1_pictures.json").read_bytes())
-    plan = old["plan"].replace(plans.PINNED, prefix)
+    plan = old["plan"].replace(PINNED, prefix)
     for each in old["pictures"]:
         model = sped_up(subject("demo-flux").model, old["fidelity"], plan)
         result = sample(model, 16, seed=each["seed"], **demo_job(each["prompt"]))

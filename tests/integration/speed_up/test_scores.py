@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy.samplers
 import pytest
 import torch
@@ -131,10 +132,14 @@ def test_a_vae_that_draws_noise_gives_both_sides_the_same_and_leaves_the_random_
     assert len(states) == 2 and all(each.equal(torch.get_rng_state()) for each in states)
 
 
-def test_scoring_fits_where_only_tiles_do():
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, torch.AcceleratorError])
+def test_scoring_fits_where_only_tiles_do(error):
+    if error is torch.AcceleratorError and not hasattr(comfy.model_management, "is_oom"):
+        pytest.skip("this ComfyUI does not know that error")
+
     def cramped(latent):
         if latent[0, 0].numel() > 16:
-            raise torch.OutOfMemoryError("full")
+            raise error("CUDA error: out of memory")
         return VAE.decode(latent)
 
     model, vae = shared_model("flux"), SimpleNamespace(decode=cramped)

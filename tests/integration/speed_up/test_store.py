@@ -16,9 +16,10 @@ from slipstream.cache_backends.learning import learned
 from slipstream.harness.benchmarks.fidelity.subjects import subject
 from slipstream.harness.demo import architectures
 from slipstream.runtime.methods.learning import store
-from slipstream.runtime.methods.speed_up import model_files, plans
+from slipstream.runtime.methods.speed_up import model_files
 from slipstream.runtime.methods.speed_up.identity import are_alike, weights_of
 from slipstream.runtime.methods.speed_up.model_files import ModelFile
+from slipstream.runtime.options import CARRIED, PINNED
 from support import patches
 from support.graphs import SAMPLES
 from support.models import auto_cache, fresh_model, learn, learning, sample, shared_model
@@ -223,7 +224,7 @@ def test_any_changed_field_works_or_is_named_before_sampling(profiles, thorough,
         shutil.rmtree(profiles, ignore_errors=True)
         (profiles / "speed_up").mkdir(parents=True)
         if form == "plan":
-            plan = packed(content, (plans.PINNED, plans.CARRIED)[case % 2])
+            plan = packed(content, (PINNED, CARRIED)[case % 2])
         else:
             path = profiles / ("p.json" if form == "profile" else f"speed_up/{'0' * 16}.json")
             path.write_text(json.dumps(content))

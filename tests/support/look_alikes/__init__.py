@@ -15,6 +15,8 @@ from comfy.model_management import load_models_gpu
 from comfy.model_patcher import ModelPatcher
 from comfy_execution.graph_utils import GraphBuilder, is_link
 
+from .samplers import Steady
+
 results = {}
 
 
@@ -159,4 +161,6 @@ class OddModel(Node):
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in Node.__subclasses__()}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (*Node.__subclasses__(), *Steady.__subclasses__())
+}

@@ -13,8 +13,8 @@ from ....cache_backends import similarity
 from ....nodes.speed_up import SpeedUp
 from ....runtime.reporting import journal
 from ...console import markdown_table, say
+from ..fidelity.subjects import DISTILLED, Setting, Subject
 from ..sampling import sample, temporary_folders
-from .subjects import DISTILLED, Setting, Subject
 
 QUEUES, LEAST_MET, FIRST_SEED, NOISE = 40, 34, 5000, "0.01"
 STEADY_QUEUES = 10  # A job that varies does so after these.

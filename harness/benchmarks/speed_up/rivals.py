@@ -16,8 +16,8 @@ from ....runtime.methods.timing import Timing
 from ....runtime.sampling.plan import with_method
 from ...console import markdown_table, say
 from ...demo.standins.loaders import with_input_copy
-from .cells import HIGHEST_DB
-from .speed_up import QUEUES, Job, Queue, less_work, queue, sped_up, standard_jobs
+from ..fidelity.cells import HIGHEST_DB
+from .steady import QUEUES, Job, Queue, less_work, queue, sped_up, standard_jobs
 
 FIDELITIES, THRESHOLDS, STEPS = (40, 35, 30, 25), (0.05, 0.1, 0.2, 2.0), (19, 14, 10, 8, 6)
 SPEED_UP = "Speed Up"
