@@ -23,7 +23,10 @@ class Rules:
     least_for_half: int = 18  # From this many evaluations on, the first reference is a half run.
     half_db: float = 30.0  # That holds up to this fidelity.
     first_scores: int = 2  # Checks are due until this many of its own scores stand.
-    rare_share: float = 0.03  # Later, a check is due once it is this share of the unchecked work.
+    hopeful: float = 0.8  # While it samples plainly, it checks if it hopes for this share or less.
+    rare_share: float = (
+        0.03  # Otherwise a check is due once it is this share of the unchecked work.
+    )
     savings_share: float = 0.5  # Checks may spend one plain run, and this share of the savings.
     decodes: float = 1.0  # A check's two decodes count as this many evaluations.
     dearest_picture: float = 1.5  # No picture takes more than this many plain runs.
@@ -53,12 +56,15 @@ class Adviser:
         rules, account, count = self.rules, self.account, self.settings.evaluations
         if not account.plain and count >= rules.least_for_half:
             return self._first_advice()
-        early = self._check(self.affordable(self.choice.evaluations))
-        if early and len(set(self.known) & set(self.scores)) < rules.first_scores:
-            return early
-        rare = self._check(count * rules.dearest_picture)
-        if rare and self._cost(rare) <= rules.rare_share * account.unchecked / self._size:
-            return rare
+        whole = self._check(count * rules.dearest_picture)
+        paid = self._check(self.affordable(self.choice.evaluations))
+        if paid and len(set(self.known) & set(self.scores)) < rules.first_scores:
+            return paid
+        is_in_doubt = self.choice == self.plain and self._hope.evaluations <= rules.hopeful * count
+        if is_in_doubt and paid and whole and paid.trial == whole.trial:
+            return paid
+        if whole and self._cost(whole) <= rules.rare_share * account.unchecked / self._size:
+            return whole
         return Advice(self.choice)
 
     @cached_property
@@ -92,18 +98,22 @@ class Adviser:
         return Advice(half, quarter, count) if count // 4 >= self.least else Advice(self.plain)
 
     def _check(self, most: float) -> Advice | None:
-        """The trial is the choice with half the margin, or the nearest that fits into `most`."""
+        """The trial is the run that it hopes for, or the nearest that fits into `most`."""
         room = most - self.plain.evaluations + 1  # The two runs share their first evaluation.
         budgets = [each.evaluations for each in self.estimates if each.evaluations <= room]
         if not budgets:
             return None
-        hope = self._cheapest(lambda each: (each.safe + each.median) / 2)
-        budget = min(hope.evaluations, max(budgets))
+        budget = min(self._hope.evaluations, max(budgets))
         return Advice(self.plain, Recipe(kind="default", evaluations=budget), most)
 
     def _cost(self, check: Advice) -> float:
         evaluations = sum(each.evaluations for each in (check.first, check.trial) if each) - 1
         return evaluations + self.rules.decodes - self.choice.evaluations
+
+    @cached_property
+    def _hope(self) -> Recipe:
+        """It would be the choice with half the margin."""
+        return self._cheapest(lambda each: (each.safe + each.median) / 2)
 
     def _cheapest(self, decibels: Callable[[Estimate], float]) -> Recipe:
         is_draft = self.fidelity <= self.rules.draft_db

@@ -146,7 +146,7 @@ class ComfyPage:
         """Many open tabs slow the page down, and toasts lie over its buttons."""
         self.page.evaluate(
             """async () => { const store = app.extensionManager.workflow;
-                for (const close of document.querySelectorAll(".p-toast-close-button")) close.click();
+                document.querySelectorAll(".p-toast-close-button").forEach((it) => it.click());
                 app.extensionManager.toast.removeAll?.();
                 for (const tab of store.openWorkflows.slice(0, -1))
                     if (!store.isActive(tab)) await store.closeWorkflow(tab) }"""

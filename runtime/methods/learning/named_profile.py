@@ -12,7 +12,7 @@ from comfy.sd import VAE
 from ....cache_backends.auto.placement import least_evaluations
 from ....cache_backends.learning.choosing import comparable, estimates
 from ....cache_backends.learning.learned import Learned
-from ....cache_backends.learning.records import FastRun, Recipe
+from ....cache_backends.learning.records import FastKind, FastRun, Recipe
 from ....cache_backends.learning.rules import Rules
 from ....cache_backends.profiles.profile import DoesNotFit, Entry
 from ...blocks.memory import MemoryPlan
@@ -96,23 +96,15 @@ class LearningRun(MethodRun):
 
     def _next_trials(self) -> list[Recipe]:
         """Returns the recipes that were tried least, as many as one more run pays for."""
-        settings, entry = self._settings, self._entry
-        own = (each for each in self._learned.scores if each.settings == settings)
-        tried: Counter[tuple[str, int]] = Counter((each.kind, each.evaluations) for each in own)
-        budgets, least = (
-            _budgets(settings.evaluations),
-            least_evaluations(self._job.rehearsal.schedule),
-        )
-        defaults = [
-            Recipe(kind="default", evaluations=b) for b in budgets if b >= least or not entry
-        ]
-        recipes = [Recipe(kind="profile", evaluations=b) for b in budgets if entry]
-        for group in (defaults, recipes):
-            group.sort(key=lambda recipe: tried[recipe.kind, recipe.evaluations])
-        if entry:  # The default policy's trial has a twin, so that the two can be compared.
-            twins = [r for r in recipes if defaults and r.evaluations == defaults[0].evaluations]
-            recipes = list(dict.fromkeys([recipes[0], *twins, *defaults[:1], *recipes[1:]]))
-        recipes = recipes or defaults
+        settings, least = self._settings, least_evaluations(self._job.rehearsal.schedule)
+        kind: FastKind = "profile" if self._entry else "default"
+        own = (s for s in self._learned.scores if (s.settings, s.kind) == (settings, kind))
+        tried = Counter(each.evaluations for each in own)
+        budgets = sorted(_budgets(settings.evaluations), key=lambda budget: tried[budget])
+        recipes = [Recipe(kind=kind, evaluations=each) for each in budgets]
+        twin = next((i for i, budget in enumerate(budgets) if budget >= least), None)
+        if self._entry and twin is not None:  # A pair shows whether the profile beats the default.
+            recipes.insert(twin + 1, Recipe(kind="default", evaluations=budgets[twin]))
         costs = accumulate(each.evaluations - 1 for each in recipes)
         pairs = zip(recipes, costs, strict=True)
         return [each for each, cost in pairs if cost < settings.evaluations]

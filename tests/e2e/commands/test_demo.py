@@ -97,6 +97,7 @@ def test_speed_up_learns_the_real_weights_and_beats_its_rivals(server, tmp_path)
     small = (
         "EmptySD3LatentImage.batch_size=1",
         "KSampler.steps=20",
+        "SlipstreamSpeedUp.fidelity=23",
     )
     real = compare_case(
         server.client, replace(REAL_CASES[0], overrides=small, queues=2), tmp_path, 1
