@@ -23,7 +23,9 @@ class Rules:
     least_for_half: int = 18  # From this many evaluations on, the first reference is a half run.
     half_db: float = 30.0  # That holds up to this fidelity.
     first_scores: int = 2  # Checks are due until this many of its own scores stand.
-    hopeful: float = 0.8  # While it samples plainly, it checks if it hopes for this share or less.
+    # A check is also due while half the margin would allow this share of today's evaluations.
+    hope_if_plain: float = 0.8
+    hope_if_fast: float = 0.6
     rare_share: float = (
         0.03  # Otherwise a check is due once it is this share of the unchecked work.
     )
@@ -60,7 +62,8 @@ class Adviser:
         paid = self._check(self.affordable(self.choice.evaluations))
         if paid and len(set(self.known) & set(self.scores)) < rules.first_scores:
             return paid
-        is_in_doubt = self.choice == self.plain and self._hope.evaluations <= rules.hopeful * count
+        share = rules.hope_if_plain if self.choice == self.plain else rules.hope_if_fast
+        is_in_doubt = self._hope.evaluations <= share * self.choice.evaluations
         if is_in_doubt and paid and whole and paid.trial == whole.trial:
             return paid
         if whole and self._cost(whole) <= rules.rare_share * account.unchecked / self._size:

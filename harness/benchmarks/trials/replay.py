@@ -28,7 +28,7 @@ MIXED = (
 WITHOUT = {
     "The half run": Rules(half_db=0),
     "The first two checks": Rules(first_scores=1),
-    "Checks while in doubt": Rules(hopeful=0),
+    "Checks while in doubt": Rules(hope_if_plain=0, hope_if_fast=0),
     "Rare checks": Rules(rare_share=0),
     "The guard on detail": Rules(least_detail=0),
 }

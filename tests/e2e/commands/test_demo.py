@@ -97,12 +97,11 @@ def test_speed_up_learns_the_real_weights_and_beats_its_rivals(server, tmp_path)
     small = (
         "EmptySD3LatentImage.batch_size=1",
         "KSampler.steps=20",
-        "SlipstreamSpeedUp.fidelity=23",
     )
     real = compare_case(
-        server.client, replace(REAL_CASES[0], overrides=small, queues=2), tmp_path, 1
+        server.client, replace(REAL_CASES[0], overrides=small, queues=3), tmp_path, 1
     )
-    assert [queue.report["state"] for queue in real.first] == ["learning"] * 2
+    assert [queue.report["state"] for queue in real.first[:2]] == ["learning"] * 2
     assert real.uncached.frames.shape == (1, 128, 128, 3)
     assert real.uncached.work > real.easycache.work >= real.fewer_steps.work == real.cached.work
     assert real.psnr(real.cached) > max(map(real.psnr, (real.fewer_steps, real.easycache))) + 5

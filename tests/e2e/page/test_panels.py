@@ -172,6 +172,7 @@ def test_two_samplers_give_a_measured_speedup_and_titles_stay_text(comfy, demo):
     for index, run in enumerate(runs):
         assert_bars_agree(comfy.panel(REPORT).locator(".slipstream-run").nth(index), run)
     expect(comfy.panel(REPORT)).to_contain_text("Speed-up, measured")
+    expect(comfy.panel(REPORT)).to_contain_text("end to end (measured)")
     expect(comfy.panel(REPORT)).to_contain_text(title)
     expect(comfy.panel(REPORT).locator("img")).to_have_count(0)
     comfy.screenshot("two-samplers")
@@ -322,7 +323,12 @@ def test_learning_draws_the_fidelity_to_expect(comfy, demo):
     assert (dots[0]["y"] < dots[-1]["y"]) == (
         points[0]["tenth_percentile"] > points[-1]["tenth_percentile"]
     )
-    expect(comfy.panel(learn).locator("svg")).to_contain_text(f"{points[-1]['speedup']:.1f}")
+    expect(comfy.panel(learn).locator("svg")).to_contain_text(f"{points[-1]['speedup']:g}")
+    for point in points:  # What is shown can be typed, and the sentence agrees with the curve.
+        assert int(12 / point["speedup"]) == point["evaluations"]
+        decibels = f"{int(point['tenth_percentile'])} dB"
+        expect(comfy.panel(learn)).to_contain_text(f"{decibels} at {point['speedup']:g}x")
+        expect(comfy.panel(learn).locator("svg")).to_contain_text(decibels)
     comfy.screenshot("learning")
     comfy.page.evaluate(f"app.graph.findNodesByType('{learn}')[0].mode = 4")
     expect(comfy.panel(learn)).to_contain_text("turned off")
