@@ -81,19 +81,21 @@ export async function completeIfReplacement(node, redraw) {
   const tracker = activeTab().changeTracker;
   const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => answers.has(each)) : [];
   if (!olds.length) return;
+  // Newer front ends take the old node's graph and links away.
+  const before = olds.map((old) => ({ old, graph: old.graph, links: old.inputs.map(({ name }, slot) => [name, linkInto(old, slot)]).filter(([, link]) => link) }));
   tracker.beforeChange(); // Undo then takes back both halves at once.
   try {
     await null; // Replace Node ends first.
-    const old = olds.find((each) => each.graph === node.graph && each.id === node.id);
-    if (old) await completeWhenAnswered(node, old, redraw);
+    const { old, links } = before.find((each) => each.graph === node.graph && each.old.id === node.id) ?? {};
+    if (old) await completeWhenAnswered(node, old, leftBehind(node, links), redraw);
   } finally {
     tracker.afterChange();
   }
 }
 
 /** A busy server answers late. Until then a queue waits, and the note says what the node lacks. */
-function completeWhenAnswered(node, old, redraw) {
-  const [{ type, widgets_values }, links] = [old.last_serialization, leftBehind(old)];
+function completeWhenAnswered(node, old, links, redraw) {
+  const { type, widgets_values } = old.last_serialization;
   node.properties[REPLACED] = `This was ${type}. Its values have not been carried over: ${JSON.stringify(widgets_values ?? [])}.`;
   redraw(false);
   const done = answers.get(old).finally(() => waiting.delete(node)).then((replacement) => {
@@ -113,12 +115,12 @@ function completeWhenAnswered(node, old, redraw) {
 }
 
 /** The links that Replace Node did not move still name the node's id, so only their start lets go. */
-function leftBehind(old) {
-  const entries = old.inputs.map(({ name }, slot) => [name, linkInto(old, slot)]).filter(([, link]) => link);
-  for (const [, link] of entries) {
-    const ids = link.originIsIoNode ? old.graph.inputs[link.origin_slot].linkIds : old.graph.getNodeById(link.origin_id).outputs[link.origin_slot].links;
+function leftBehind({ graph, inputs }, links) {
+  const entries = links.filter(([, link]) => link.id != null && !inputs.some((input) => input.link === link.id));
+  for (const [, link] of entries.filter(([, { id }]) => graph.getLink(id))) {
+    const ids = link.originIsIoNode ? graph.inputs[link.origin_slot].linkIds : graph.getNodeById(link.origin_id).outputs[link.origin_slot].links;
     ids.splice(ids.indexOf(link.id), 1);
-    old.graph.links.delete(link.id);
+    graph.links.delete(link.id);
   }
   return Object.fromEntries(entries);
 }

@@ -134,10 +134,10 @@ class ComfyPage:
         return self.page.evaluate(
             """async () => {
                 const { toast, command } = app.extensionManager;
-                const told = [];
-                const stop = toast.$onAction((it) => it.name === "add" && told.push(it.args[0]));
+                const [told, add] = [[], toast.add];
+                toast.add = (message) => told.push(message) && add.call(toast, message);
                 await command.execute("Slipstream.SpeedUpWorkflow");
-                stop();
+                toast.add = add;
                 return told.map(({ summary, detail }) => `${summary}: ${detail}`).join();
             }"""
         )

@@ -55,7 +55,7 @@ def test_a_replacement_keeps_links_and_title_and_is_one_undo(comfy, demo, is_byp
     ui_node(workflow, "TeaCache").update(title="Mine", mode=4 * is_bypassed)
     comfy.load(with_linked_start(workflow))
     if is_bypassed:
-        expect(comfy.page.get_by_text("Right-click it for")).to_be_visible()
+        expect(comfy.page.get_by_text("Right-click it for").last).to_be_visible()
         comfy.choose("TeaCache", "Replace with Apply TeaCache")
     else:
         comfy.replace_node()
