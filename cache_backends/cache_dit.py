@@ -13,13 +13,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 
 from .decision import Decision, Reason, Reduce, Tokens, check_window, l1_sums, storage_device
-from .libraries import CACHE_DIT
 
 CALIBRATORS = ("none", "taylorseer", "dmd", "foca")
 SCM_PRESETS = ("none", "slow", "medium", "fast", "ultra")
@@ -64,7 +64,7 @@ class CacheDiTConfig:
 @cache
 def library() -> ModuleType:
     """Imports cache-dit on first use, because that takes seconds."""
-    return CACHE_DIT.load("Apply Cache-DiT")
+    return import_module("cache_dit.caching")
 
 
 def forced_steps(

@@ -76,9 +76,19 @@ def _mypy() -> Outcome:
         return _module("mypy", "mypy", *config, "-p", "slipstream", cwd=Path(scratch))
 
 
+def _on_newest_front_end(tests: str) -> Outcome:
+    with tempfile.TemporaryDirectory() as scratch:
+        install = ("pip", "install", "--no-deps", "--target", scratch, "comfyui-frontend-package")
+        if not (installed := _module("newest front end", *install)).passed:
+            return installed
+        static = Path(scratch, "comfyui_frontend_package", "static")
+        return _module("newest front end", "pytest", "-q", tests, f"--front-end={static}")
+
+
 def _groups(thorough: bool, quick: bool) -> list[Callable[[], Outcome]]:
     """The longest come first, so that the short ones fill in and both cores end together."""
-    flags = ["-q", "-p", "no:cacheprovider", f"--durations={SLOWEST}", *["--thorough"] * thorough]
+    flags = ["-q", "-p", "no:cacheprovider", f"--durations={SLOWEST}"]
+    flags += ["--thorough"] if thorough else []
 
     def pytest(title: str, *arguments: str) -> Callable[[], Outcome]:
         return partial(_module, title, "pytest", *flags, *arguments)
@@ -103,8 +113,11 @@ def _groups(thorough: bool, quick: bool) -> list[Callable[[], Outcome]]:
     on_older = ["tests/parity"] if thorough else ["-m", "older_comfyui and not same_hooks"]
     on_second = [] if thorough else ["-m", "second_device"]
     on_cuda = pytest("CUDA", "--device=cuda", "tests/integration", "tests/gpu")
+    only_sometimes = [on_cuda] if torch.cuda.is_available() else []
+    if thorough:
+        only_sometimes.append(partial(_on_newest_front_end, page))
     return [
-        *[on_cuda] * torch.cuda.is_available(),
+        *only_sometimes,
         pytest("in process", "tests/integration", "tests/parity", "tests/unit"),
         pytest("page", page),
         pytest("end to end", "tests/e2e", *apart),

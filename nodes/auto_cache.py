@@ -4,7 +4,7 @@ from comfy_api.latest import io
 from ..cache_backends.auto.config import AutoCacheConfig
 from ..runtime.methods.auto_cache import AutoCacheMethod
 from ..runtime.methods.cache import with_cache
-from ..runtime.methods.learning import profile_files
+from ..runtime.methods.stores import profile_files
 from ..runtime.reporting import journal
 from ..runtime.reporting.records import Note, method_report
 from .inputs import CACHE_WORDS, CATEGORY, model_input

@@ -3,7 +3,7 @@ from comfy.sd import CLIP, VAE
 from comfy_api.latest import io
 from comfy_execution.graph_utils import ExecutionBlocker
 
-from ..cache_backends.libraries import CACHETOOLS, XXHASH
+from ..runtime.libraries import CACHETOOLS, XXHASH
 from ..runtime.reporting import journal
 from ..runtime.reporting.graph import NodeOrigin
 from .inputs import CATEGORY, SPEED_WORDS

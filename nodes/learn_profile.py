@@ -2,8 +2,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 from comfy_api.latest import io
 
-from ..runtime.methods.learning.named_profile import LearningMethod
-from ..runtime.methods.learning.profile_files import clean_name, fingerprint
+from ..runtime.methods.learn_profile import LearningMethod
+from ..runtime.methods.stores.profile_files import clean_name, fingerprint
 from ..runtime.sampling import core_caches
 from ..runtime.sampling.plan import with_method
 from .inputs import CATEGORY, SPEED_WORDS, model_input, never_cached

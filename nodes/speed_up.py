@@ -3,10 +3,11 @@ from comfy.sd import VAE
 from comfy_api.latest import io
 
 from ..runtime.methods.cache import with_cache
-from ..runtime.methods.speed_up import plans, publishing
-from ..runtime.methods.speed_up.identity import weights_of
+from ..runtime.methods.speed_up import publishing
 from ..runtime.methods.speed_up.method import SpeedUpConfig, SpeedUpMethod
 from ..runtime.methods.speed_up.report import MEANINGS
+from ..runtime.methods.stores import plans
+from ..runtime.methods.stores.identity import weights_of
 from ..runtime.options import PINNED, SPEED_UP_NODE
 from .inputs import CACHE_WORDS, CATEGORY, model_input
 

@@ -54,7 +54,8 @@ class Recorder:
             answer = watched.compute(x), Decision(Reason.NO_CACHE)
         else:
             answer = self._policy.predict(x, watched)
-        self.changes += [index] * request.has_changed
+        if request.has_changed:
+            self.changes.append(index)
         return answer
 
     def computed(self, watched: "_Watched", x: torch.Tensor) -> torch.Tensor:

@@ -24,8 +24,8 @@ from ...runtime.reporting.records import RunReport
 from ...runtime.sampling.plan import with_method
 from ..console import Row, print_targets, say
 from ..demo import architectures
-from .sampling import job, loaded, sample, temporary_folders
-from .stopwatch import Job, speedups
+from ..demo.sampling import loaded, sample, temporary_folders
+from .stopwatch import Sampling, sampling_of, speedups
 
 STEPS = 12
 AUTO_2, PROFILE_4 = "Auto Cache, 2", "Auto Cache with a profile, 4"
@@ -108,15 +108,15 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
     rows = []
     for family, (build, shape) in families.items():
         say(f"Measuring {family}")
-        jobs: dict[str, Job] = {
-            name: job(model, torch.zeros(shape), STEPS)
+        variants: dict[str, Sampling] = {
+            name: sampling_of(model, torch.zeros(shape), STEPS)
             for name, model in _variants(loaded(build()), torch.zeros(shape)).items()
         }
         runs = {}
-        for name in list(jobs)[1:]:  # warms up, too
-            jobs[name](lambda *_: None)
+        for name in list(variants)[1:]:  # warms up, too
+            variants[name](lambda *_: None)
             runs[name] = journal.current_runs()[-1]
-        measured = speedups(jobs, rounds, clock.wait)
+        measured = speedups(variants, rounds, clock.wait)
         for name, run in runs.items():
             rows.append([family, *_row(name, measured[name], run)])
     rows.append(_planning_row())

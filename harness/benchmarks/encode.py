@@ -13,7 +13,7 @@ from ...nodes.encode_cache import EncodeCache
 from ...runtime.devices import name_of, wait_for
 from ...runtime.reporting import journal
 from ..console import Row, print_targets, say
-from .encoders import image_vae
+from ..demo.standins.encoders import image_vae
 
 MOST_FOR_A_HIT, MOST_FOR_A_MISS = 0.05, 0.03
 IMAGES, LIMIT_MB, SMALL_SIDE = 1000, 4, 128

@@ -1,6 +1,6 @@
 """Wall-clock times that can tell 1% apart on a machine whose speed drifts by more.
 
-The jobs sample in lockstep, one step each in turn, so that all of them meet the same drift.
+The variants sample in lockstep, one step each in turn, so that all of them meet the same drift.
 """
 
 import random
@@ -11,23 +11,28 @@ from threading import Semaphore
 from typing import Any
 
 import numpy as np
+import torch
 
-Job = Callable[[Callable[..., None]], Any]  # samples, given the sampler's callback
+from ..demo.sampling import sample
+
+Sampling = Callable[[Callable[..., None]], Any]  # samples, given the sampler's callback
 
 
 class _Turns:
-    """A job in a thread of its own, which runs only from one callback to the next."""
+    """A sampling in a thread of its own, which runs only from one callback to the next."""
 
-    def __init__(self, job: Job, threads: ThreadPoolExecutor, wait: Callable[[], None]) -> None:
+    def __init__(
+        self, sampling: Sampling, threads: ThreadPoolExecutor, wait: Callable[[], None]
+    ) -> None:
         self.laps: list[float] = []
         self.finished = self._is_cancelled = False
         self._go, self._paused, self._wait = Semaphore(0), Semaphore(0), wait
-        self.result = threads.submit(self._run, job)
+        self.result = threads.submit(self._run, sampling)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, sampling: Sampling) -> None:
         self._begin_lap()
         try:
-            job(self._callback)
+            sampling(self._callback)
         finally:
             self.finished = True
             self._end_lap()
@@ -56,17 +61,19 @@ class _Turns:
         self._go.release()
 
 
-def speedups(jobs: Mapping[str, Job], rounds: int, wait: Callable[[], None]) -> dict[str, float]:
-    """Returns each job's speed-up over the first, with set-up and finish included.
+def speedups(
+    variants: Mapping[str, Sampling], rounds: int, wait: Callable[[], None]
+) -> dict[str, float]:
+    """Returns each sampling's speed-up over the first, with set-up and finish included.
 
-    A step counts by the median, over the rounds, of its time relative to the first job's.
+    A step counts by the median, over the rounds, of its time relative to the first sampling's.
     `wait` returns when the device has finished.
     """
-    laps: dict[str, list[list[float]]] = {name: [] for name in jobs}
+    laps: dict[str, list[list[float]]] = {name: [] for name in variants}
     order = random.Random(0)
     for _ in range(rounds):
-        with ThreadPoolExecutor(len(jobs)) as threads:
-            runs = {name: _Turns(job, threads, wait) for name, job in jobs.items()}
+        with ThreadPoolExecutor(len(variants)) as threads:
+            runs = {name: _Turns(sampling, threads, wait) for name, sampling in variants.items()}
             try:
                 while pending := [run for run in runs.values() if not run.finished]:
                     for run in order.sample(pending, len(pending)):
@@ -80,3 +87,7 @@ def speedups(jobs: Mapping[str, Job], rounds: int, wait: Callable[[], None]) -> 
     base = np.array(next(iter(laps.values())))
     shares = np.median(base, axis=0) / np.median(base, axis=0).sum()
     return {name: 1 / float(shares @ np.median(each / base, axis=0)) for name, each in laps.items()}
+
+
+def sampling_of(model: Any, latent: torch.Tensor, steps: int) -> Sampling:
+    return lambda callback: sample(model, latent, steps, callback=callback)

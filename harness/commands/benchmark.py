@@ -4,7 +4,8 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
-from ..host import find_host
+from ..errors import HarnessError
+from ..host import PACK_ROOT, find_host
 from .connection import count
 
 
@@ -74,6 +75,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(flags: argparse.Namespace) -> int:
+    if not (PACK_ROOT / "harness" / "benchmarks").is_dir():
+        raise HarnessError("This copy of Slipstream has no benchmarks. A git clone has them.")
     if flags.soak:
         from ..benchmarks import soak
 
@@ -126,10 +129,10 @@ def execute(flags: argparse.Namespace) -> int:
         from ..benchmarks.fidelity import grid
         from ..benchmarks.speed_up import steady
 
-        jobs = steady.standard_jobs(flags.seed)
+        jobs = steady.standard_cases(flags.seed)
         if flags.model:
             settings = grid.Axes.chosen(*given).draw(flags.settings, flags.seed)
-            jobs = steady.drawn_jobs(settings)
+            jobs = steady.drawn_cases(settings)
         return int(not steady.run_benchmark(jobs))
     if flags.fidelity:
         from ..benchmarks.fidelity import grid

@@ -21,7 +21,7 @@ def execute(flags: argparse.Namespace) -> int:
     import_comfyui(find_host(flags.comfyui).root, flags.cpu)
     import comfy.model_management
 
-    from ..benchmarks.sampling import temporary_folders
+    from ..demo.sampling import temporary_folders
     from ..selftest import nodes, page, speed
 
     logging.getLogger("slipstream").setLevel(logging.ERROR)

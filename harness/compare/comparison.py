@@ -216,7 +216,7 @@ def _under(pairs: list[Pair], least: float, spares_a_tenth: bool) -> Iterator[st
     for output in dict.fromkeys((pair.node, pair.is_sound) for pair in pairs):
         own = [pair for pair in pairs if (pair.node, pair.is_sound) == output]
         under = [pair for pair in own if pair.psnr is not None and not pair.psnr >= least]
-        if len(under) > spares_a_tenth * math.ceil(len(own) / 10):
+        if len(under) > (math.ceil(len(own) / 10) if spares_a_tenth else 0):
             yield from (f"{p.label} has {p.psnr:.2f} dB, not {least:g} or more." for p in under)
 
 
@@ -224,7 +224,9 @@ def _without_warm_up(result: Result, other: Result) -> Result:
     """A wait leaves denoising only if both sides recorded it, or the ratio would favour one."""
     runs, is_even = [*result.runs, *other.runs], len(result.runs) == len(other.runs)
     waits = [name for name in ("loading_ms", "warmup_ms") if all(name in run for run in runs)]
-    times = with_sampling_alone(result.times_ms, result.runs, [*waits * is_even, "extra_ms"])
+    times = with_sampling_alone(
+        result.times_ms, result.runs, [*waits, "extra_ms"] if is_even else ["extra_ms"]
+    )
     steps = {"steps": sum(map(sampling_ms, result.runs))} if result.runs else {}
     return replace(result, times_ms=times | steps)
 

@@ -125,7 +125,7 @@ def _sides(client: Client, prompts: dict[str, Prompt], folder: Path, rounds: int
     results: dict[str, list[dict[str, Any]]] = {side: [] for side in prompts}
     for i in range(1, rounds + 1):  # in turns, so that a busy moment hits both sides
         for side, prompt in prompts.items():
-            say(f"  {side}" + f", round {i} of {rounds}" * (rounds > 1))
+            say(f"  {side}, round {i} of {rounds}" if rounds > 1 else f"  {side}")
             results[side].append(run_prompt(client, prompt, folder / f"{side}-{i}"))
     return [
         Side(
@@ -155,16 +155,17 @@ def table(comparisons: list[Comparison], rounds: int) -> str:
         (c.case, doubt_about(c.speedup, c.uncached.work / c.cached.work)) for c in comparisons
     )
     device = comparisons[0].cached.run["device"]["name"]
-    has_real = any(c.case.pretrained for c in comparisons)
+    of_real_weights = [
+        f"The real weights are {CREDIT}, timed once.",
+        "Speed Up's row is of other pictures, by the plan that its queues ended on.",
+    ]
     return "\n".join(
         [
             *(first_queues_table(c.first) + "\n" for c in comparisons if c.first),
             markdown_table(header, rows),
             "",
             *(f"{case}: {doubt}" for case, doubt in doubts if doubt),
-            *[f"The real weights are {CREDIT}, timed once."] * has_real,
-            *["Speed Up's row is of other pictures, by the plan that its queues ended on."]
-            * has_real,
+            *(of_real_weights if any(c.case.pretrained for c in comparisons) else ()),
             f"Speed-ups are of sampling on {device}, without warm-up; the tiny models' best of "
             f"{rounds}.",
             "PSNR is against the uncached pictures. Fewer steps do at least the cache's work.",

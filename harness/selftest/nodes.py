@@ -26,8 +26,8 @@ from ...nodes.timing_report import TimingReport
 from ...runtime.devices import with_its_siblings
 from ...runtime.reporting import journal
 from ...runtime.reporting.records import RunReport
-from ..benchmarks import encoders, sampling
-from ..demo import architectures
+from ..demo import architectures, sampling
+from ..demo.standins import encoders
 from .page import Part, Skipped, require
 
 STEPS, FILE = 16, "slipstream-selftest.safetensors"

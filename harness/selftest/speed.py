@@ -13,9 +13,9 @@ from ...nodes.auto_cache import ApplyAutoCache
 from ...nodes.learn_profile import LearnProfile
 from ...runtime.devices import wait_for
 from ...runtime.reporting import journal
-from ..benchmarks.sampling import sample
 from ..demo import architectures
 from ..demo.pretrained import pretrained_folder
+from ..demo.sampling import sample
 from ..demo.standins.cifar10 import Cifar10
 from ..demo.standins.pixel_models import pixel_model
 from ..errors import HarnessError

@@ -46,7 +46,8 @@ class OldNode:
             if name != "model" and isinstance(value, list) and value in new
             if PROBE not in self.inputs(old | {name: PROBE}).values()
         )
-        return ". ".join(filter(None, (self.note, lost and f"Not kept: {', '.join(lost)}")))
+        not_kept = f"Not kept: {', '.join(lost)}" if lost else ""
+        return ". ".join(filter(None, (self.note, not_kept)))
 
 
 def _teacache(**settings: Any) -> Inputs:

@@ -3,8 +3,8 @@ import logging
 import folder_paths
 from comfy_api.latest import io
 
-from ...cache_backends.libraries import require_distributed
 from ...runtime.devices import has_nccl
+from ...runtime.libraries import require_distributed
 from ...runtime.models.vaes import COVERED, divides_by_rows
 from ...runtime.parallel.device_lists import (
     AUTO_WITHOUT_NCCL,

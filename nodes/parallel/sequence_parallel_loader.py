@@ -5,8 +5,8 @@ import folder_paths
 import torch
 from comfy_api.latest import io
 
-from ...cache_backends.libraries import require_distributed
 from ...runtime.devices import has_nccl
+from ...runtime.libraries import require_distributed
 from ...runtime.parallel.device_lists import (
     DEFAULT_TIMEOUT,
     WITHOUT_NCCL,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ...runtime.methods.learning import profile_files, store
+from ...runtime.methods.stores import files, profile_files
 from ...runtime.reporting.events import prompt_server
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ async def _profile(request: "Request") -> "Response":
             return web.Response(status=404, text="There is no such profile.")
     except ValueError as error:
         return web.Response(status=400, text=str(error))
-    body = store.content_of(profile_files.path_of(name))
+    body = files.content_of(profile_files.path_of(name))
     return web.Response(body=body, content_type="application/json")
 
 

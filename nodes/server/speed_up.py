@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from ...cache_backends.learning.learned import Pin, PlanPart
-from ...cache_backends.learning.records import Settings
-from ...cache_backends.learning.rules import Adviser
-from ...runtime.methods.learning.curve import curve_of
-from ...runtime.methods.speed_up import model_files, plans, publishing
+from ...cache_backends.deciding.learned import Pin, PlanPart
+from ...cache_backends.deciding.records import Settings
+from ...cache_backends.deciding.rules import Adviser
+from ...runtime.methods.checks.curve import speed_up_curve
+from ...runtime.methods.speed_up import publishing
+from ...runtime.methods.stores import model_files, plans
 from ...runtime.reporting.events import prompt_server
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ async def _answer(request: "Request") -> "Response":
     except ValueError as error:
         return web.Response(status=400, text=str(error))
     if request.match_info["action"] == "curves":
-        return web.json_response([_curve(part, pin) for part in parts for pin in part.pins])
+        return web.json_response([_named_curve(part, pin) for part in parts for pin in part.pins])
     try:
         for part in parts:
             model_files.forget(part.weights)
@@ -36,12 +37,11 @@ async def _answer(request: "Request") -> "Response":
     return web.json_response([])
 
 
-def _curve(part: PlanPart, pin: Pin) -> list[dict[str, object]]:
+def _named_curve(part: PlanPart, pin: Pin) -> list[dict[str, object]]:
     """Returns the curve for a pin's conditions, at the size that was last scored."""
     if not part.scores:
         return []
     settings = Settings.of(pin.conditions, part.scores[-1].settings.size)
     adviser = Adviser(settings, pin.fidelity, pin.target, part.scores)
     name = f"{settings.sampler}, {pin.conditions.steps} steps from {settings.start:.0%} noise"
-    points = curve_of(adviser.estimates, settings.evaluations, pin.target - pin.fidelity)
-    return [{**point, "job": name} for point in points]
+    return [{**point, "job": name} for point in speed_up_curve(adviser)]

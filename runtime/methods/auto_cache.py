@@ -11,10 +11,10 @@ from ...cache_backends.auto.config import AutoCacheConfig
 from ...cache_backends.auto.default import default_policy
 from ...cache_backends.auto.placement import least_evaluations, placed
 from ...cache_backends.auto.policy import StepPolicy
+from ...cache_backends.deciding.choosing import near, paired_loss
+from ...cache_backends.deciding.learned import Learned
+from ...cache_backends.deciding.records import Recipe
 from ...cache_backends.decision import Decision, Reason
-from ...cache_backends.learning.choosing import near, paired_loss
-from ...cache_backends.learning.learned import Learned
-from ...cache_backends.learning.records import Recipe
 from ...cache_backends.profiles.policy import ProfilePolicy
 from ...cache_backends.profiles.profile import DoesNotFit
 from ..blocks.memory import MemoryPlan
@@ -25,11 +25,11 @@ from ..sampling.method import Evaluation, MethodRun, Nesting
 from ..sampling.rehearsal import CannotForecast, Rehearsal
 from ..sampling.timeline import Timeline
 from .cache import CacheMethod, CacheRun
+from .checks.conditions import MOST_EVALUATIONS, conditions_of, response_of, settings_of
+from .checks.recipes import policy_for
 from .diagnosis import BYPASSES_GUIDER
 from .forecasting.policy_run import LATENTS_HELD, PolicyRun
-from .learning.conditions import MOST_EVALUATIONS, conditions_of, response_of, settings_of
-from .learning.profile_files import why_missing
-from .learning.recipes import policy_for
+from .stores.profile_files import why_missing
 
 LEAST_WITH_A_PROFILE = 2  # It counts real evaluations.
 # A shorter run saves too little for a forecast's error, least of all where that cannot be repaid.
@@ -101,7 +101,7 @@ class AutoCacheRun(CacheRun):
         rehearsal = self.job.rehearsal
         can_help = rehearsal.response is not None and len(rehearsal.schedule) > 2
         advice = ". With a profile from Learn Auto Cache Profile, 2 times are enough"
-        return advice * (can_help and not self._config.profile)
+        return advice if can_help and not self._config.profile else ""
 
     def _default_policy(self, rehearsal: Rehearsal) -> StepPolicy | None:
         count, steps = len(rehearsal.schedule), self.job.schedule.steps
@@ -259,6 +259,7 @@ def _share_missed(timeline: Timeline) -> float:
     for evaluation in timeline.evaluations:
         gap += 1
         if (decision := evaluation.decision) and not decision.reuse:
-            missed += gap * (gap > 1 and (decision.distance or 0) > LARGE_MISS)
+            if gap > 1 and (decision.distance or 0) > LARGE_MISS:
+                missed += gap
             gap = 0
     return missed / max(1, len(timeline.evaluations))

@@ -6,9 +6,10 @@ from functools import partial
 import comfy.model_management
 from comfy.model_patcher import ModelPatcher
 
-from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps, library
+from ...cache_backends.cache_dit import CacheDiT, CacheDiTConfig, forced_steps
 from ..blocks.remote import remote_of
 from ..blocks.spans import CallPosition, Span
+from ..libraries import CACHE_DIT
 from ..models.family import Family
 from ..sampling.job import SamplingJob
 from .block_cache import BlockCacheMethod, BlockCacheSpans
@@ -27,7 +28,7 @@ class CacheDiTSpans(BlockCacheSpans):
                 f"Fn ({config.Fn}) + Bn ({config.Bn}) leaves none of this model's {depth} blocks "
                 f"to skip. Keep their sum under {depth}."
             )
-        library()
+        CACHE_DIT.load("Apply Cache-DiT")
 
     def set_schedule(self, job: SamplingJob) -> None:
         sampling = job.model_sampling

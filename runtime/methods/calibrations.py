@@ -6,7 +6,7 @@ import folder_paths
 
 from ...cache_backends.coefficients import Polynomial, Signal
 from ..reporting.formats import CALIBRATION, PROFILE, read_stored
-from .folder import FOLDER, folders
+from .stores.folder import FOLDER, folders
 
 NONE = "none"
 

@@ -46,7 +46,8 @@ class PageEvents:
             ids = {"sampler_node": self._sampler, "display_node": display_id(self._sampler)}
             run = {"prompt_id": self._prompt_id, **ids, **run}
             message = {"prompt_id": self._prompt_id, **self._address, "run": run}
-            runs_sent(self._prompt_id).extend([message] * (event == "run"))
+            if event == "run":
+                runs_sent(self._prompt_id).append(message)
             self._server.send_sync(f"slipstream.{event}", message, self._server.client_id)
 
 

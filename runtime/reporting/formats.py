@@ -1,10 +1,10 @@
-"""The typed form of each file that users keep. docs/report-format.md describes them.
+"""The version of each file that users keep, and the typed form of reports and calibrations.
 
 Only the fields that we read back are listed, since a version may gain others.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import (
@@ -17,13 +17,10 @@ from pydantic import (
 )
 
 from ...cache_backends.coefficients import Signal
-from ...cache_backends.learning import migration
-from ...cache_backends.learning.learned import Learned, PlanPart, Weights
 
 RUN, TIMING, CALIBRATION = "slipstream.run", "slipstream.timing", "slipstream.teacache"
 PROFILE, SPEED_UP, PLAN = "slipstream.profile", "slipstream.speed_up", "slipstream.plan"
 NEWEST = {RUN: 1, TIMING: 1, CALIBRATION: 1, PROFILE: 3, SPEED_UP: 3, PLAN: 3}
-MIGRATIONS = {PROFILE: migration.profile, SPEED_UP: migration.store, PLAN: migration.plan}
 
 Milliseconds = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -107,49 +104,37 @@ class Calibration(Header):
     range: Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
 
-class StoredProfile(Header, Learned):
-    pass
-
-
-class StoredLearning(Header, Learned):
-    weights: Weights
-
-
-class StoredPlan(Header):
-    parts: Annotated[tuple[PlanPart, ...], Field(min_length=1, max_length=8)]
-
-
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 Form = TypeVar("Form", bound=Header)
 FORMS: dict[str, type[Header]] = {
     RUN: RunResult,
     TIMING: TimingReport,
     CALIBRATION: Calibration,
-    PROFILE: StoredProfile,
-    SPEED_UP: StoredLearning,
-    PLAN: StoredPlan,
 }
 
 
 def read_stored(content: bytes, *formats: str) -> dict[str, Any]:
     """Returns the file's content, if it is a whole one of `formats`. Else raises a ValueError."""
-    return _read(content, formats)[0]
+    return _read(content, {name: FORMS[name] for name in formats})[0]
 
 
-def read_typed(content: bytes, name: str, form: type[Form]) -> Form:
-    return cast(Form, _read(content, [name])[1])
+def read_typed(content: bytes, name: str, form: type[Form], migrate: Migration) -> Form:
+    return cast(Form, _read(content, {name: form}, migrate)[1])
 
 
-def _read(content: bytes, formats: Collection[str]) -> tuple[dict[str, Any], Header]:
+def _read(
+    content: bytes, forms: Mapping[str, type[Header]], migrate: Migration = dict
+) -> tuple[dict[str, Any], Header]:
     try:
         stored: dict[str, Any] = json.loads(content)
         header = Header.model_validate(stored)
-        if header.format not in formats:
+        if header.format not in forms:
             raise ValueError(f"it is a {header.format}")
         if header.version > NEWEST[header.format]:
             raise FromNewerVersion("it is from a newer Slipstream; update this one")
         if header.version < NEWEST[header.format]:
-            stored = _migrated(stored, header.format)
-        return stored, FORMS[header.format].model_validate_json(json.dumps(stored))
+            stored = _migrated(stored, header.format, migrate)
+        return stored, forms[header.format].model_validate_json(json.dumps(stored))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "its content"
@@ -158,9 +143,9 @@ def _read(content: bytes, formats: Collection[str]) -> tuple[dict[str, Any], Hea
         raise ValueError("it is nested too deeply") from error
 
 
-def _migrated(stored: dict[str, Any], name: str) -> dict[str, Any]:
+def _migrated(stored: dict[str, Any], name: str, migrate: Migration) -> dict[str, Any]:
     try:
-        return {"format": name, "version": NEWEST[name], **MIGRATIONS[name](stored)}
+        return migrate(stored) | {"format": name, "version": NEWEST[name]}
     except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"a field is missing or wrong: {error}") from error
 

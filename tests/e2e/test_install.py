@@ -111,6 +111,13 @@ def test_an_installed_command_links_the_pack_and_runs_a_workflow(
     if route == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository)
         source = next(tmp_path.glob("*.whl"))
+        code = {
+            f"slipstream/{p.relative_to(repository).as_posix()}" for p in repository.rglob("*.py")
+        }
+        wanted = {name for name in code if name.split("/")[1] not in ("tests", "build")}
+        assert {
+            name for name in zipfile.ZipFile(source).namelist() if name.endswith(".py")
+        } == wanted
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     outside = {"cwd": tmp_path, "env": environment}
     run(
@@ -136,7 +143,7 @@ def test_an_installed_command_links_the_pack_and_runs_a_workflow(
     assert sorted(os.listdir(models)) == sorted(os.listdir(MODELS))
 
 
-def test_comfy_node_pack_leaves_out_tests_and_weights(repository, tmp_path):
+def test_the_registry_s_pack_has_only_what_users_run(repository, comfyui, tmp_path, thorough):
     run(
         sys.executable,
         "-m",
@@ -155,9 +162,15 @@ def test_comfy_node_pack_leaves_out_tests_and_weights(repository, tmp_path):
         "web/chart.js",
         "workflows/flux_teacache.json",
     } <= set(names)
-    assert not [
-        name for name in names if name.startswith("tests/") or name.endswith(".safetensors")
-    ]
+    left_out = ("tests/", "harness/benchmarks/", "harness/demo/models/", "harness/demo/train")
+    assert not [name for name in names if name.startswith(left_out)]
+    archive.extractall(pack := tmp_path / "unpacked" / "slipstream")
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(pack.parent)}}
+    command = (sys.executable, "-m", "slipstream.harness.cli")
+    said = subprocess.run([*command, "benchmark"], capture_output=True, text=True, **outside)
+    assert "A git clone has them" in said.stderr
+    if thorough:  # It runs every node, Speed Up among them.
+        run(*command, "selftest", "--cpu", "--comfyui", comfyui, **outside)
 
 
 def test_requirements_txt_holds_only_libraries_that_pull_in_no_other():

@@ -20,7 +20,7 @@ import nodes  # noqa: E402
 import torch  # noqa: E402
 
 assert asyncio.run(nodes.load_custom_node(str(pack))), "ComfyUI could not load the pack"
-sampling = importlib.import_module(f"{pack.name}.harness.benchmarks.sampling")
+sampling = importlib.import_module(f"{pack.name}.harness.demo.sampling")
 network = sampling.architectures.flux(width=384, double=2, single=2)
 model = sampling.loaded(network)
 

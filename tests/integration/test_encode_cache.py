@@ -20,7 +20,7 @@ import torch
 from comfy.ldm.wan.vae import WanVAE
 from comfy_extras.nodes_qwen import TextEncodeQwenImageEditPlus
 
-from slipstream.harness.benchmarks.encoders import image_vae, randomise
+from slipstream.harness.demo.standins.encoders import image_vae, randomise
 from slipstream.nodes.encode_cache import EncodeCache
 from slipstream.nodes.timing_report import build_report
 from slipstream.runtime.reporting import journal

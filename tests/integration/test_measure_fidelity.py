@@ -16,8 +16,8 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from slipstream.cache_backends import similarity
-from slipstream.harness.benchmarks.encoders import image_vae
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
+from slipstream.harness.demo.standins.encoders import image_vae
 from slipstream.harness.demo.standins.loaders import Autoencoder, with_input_copy
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.runtime.methods.fidelity import method

@@ -9,7 +9,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.nodes.cache_dit import ApplyCacheDiT
 from support import patches
 from support.models import DEPTH, auto_cache, cache_dit, sample, shared_model, teacache, timed

@@ -9,8 +9,8 @@ import comfy.model_management
 import pytest
 import torch
 
-from slipstream.cache_backends.libraries import CACHE_DIT
 from slipstream.runtime.blocks.memory import free_sampling_memory
+from slipstream.runtime.libraries import CACHE_DIT
 from support.models import cache_dit, shared_model
 from support.workers.loading import spread
 

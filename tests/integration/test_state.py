@@ -10,7 +10,7 @@ import pytest
 import torch
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from support.models import DEPTH, cache_dit, empty_latent, fresh_model, sample, teacache
 
 pytestmark = pytest.mark.older_comfyui

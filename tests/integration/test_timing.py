@@ -9,7 +9,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from slipstream.harness.benchmarks import sampling
+from slipstream.harness.demo import sampling
 from slipstream.nodes.timing_report import TimingReport
 from slipstream.runtime.sampling.schedule import OFF_SCHEDULE, Schedule
 from support import patches

@@ -19,7 +19,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from slipstream.harness.benchmarks.parallel.subjects import latent_of
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.host.arrangement import Settings
 from slipstream.runtime.parallel.host.pool import Pool

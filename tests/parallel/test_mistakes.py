@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.nodes.parallel.sequence_parallel_loader import SequenceParallelLoader
 from slipstream.runtime.parallel.host.workers import WorkerError
 from support.models import sample

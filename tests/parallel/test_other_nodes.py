@@ -9,7 +9,7 @@ from comfy_extras.nodes_nag import NAGuidance
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT, SkipLayerGuidanceDiTSimple
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from support.models import cache_dit, empty_latent, sample
 from support.patches import seeded
 from support.workers import in_workers

@@ -10,7 +10,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.runtime.models.families.wan import Wan
 from slipstream.runtime.models.registry import FAMILIES
 from slipstream.runtime.models.shard_plan import PerToken, ShardPlan

@@ -7,8 +7,7 @@ from functools import cache
 
 import torch
 
-from slipstream.harness.benchmarks import sampling
-from slipstream.harness.demo import architectures
+from slipstream.harness.demo import architectures, sampling
 from slipstream.nodes.auto_cache import ApplyAutoCache
 from slipstream.nodes.cache_dit import ApplyCacheDiT
 from slipstream.nodes.learn_profile import LearnProfile

@@ -12,8 +12,8 @@ from slipstream.harness.benchmarks.fidelity.subjects import subject
 from slipstream.harness.demo.standins import words
 from slipstream.harness.demo.standins.loaders import Autoencoder
 from slipstream.nodes.speed_up import SpeedUp
-from slipstream.runtime.methods.speed_up.identity import weights_of
-from slipstream.runtime.methods.speed_up.model_files import ModelFile
+from slipstream.runtime.methods.stores.identity import weights_of
+from slipstream.runtime.methods.stores.model_files import ModelFile
 from slipstream.runtime.options import PINNED
 from support.models import sample
 

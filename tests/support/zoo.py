@@ -10,7 +10,7 @@ import pytest
 import torch
 from comfy.ldm.chroma_radiance.model import ChromaRadianceParams
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.harness.demo.standins.words import TEXT_WIDTH as TEXT
 from slipstream.runtime.parallel.weights.files import ModelFile
 

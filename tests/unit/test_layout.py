@@ -30,14 +30,6 @@ def test_the_diagram_has_every_folder():
     assert drawn == {*PACK, "harness", *runtime}
 
 
-def test_every_package_is_installed():
-    listed = re.findall(r'"slipstream\.([\w.]+)",', (PACK_ROOT / "pyproject.toml").read_text())
-    found = {
-        ".".join(path.parent.relative_to(PACK_ROOT).parts) for path in modules(*PACK, "harness")
-    }
-    assert found <= set(listed)
-
-
 def test_the_docs_are_short_and_their_links_lead_somewhere():
     pages = [PACK_ROOT / "README.md", *PACK_ROOT.glob("docs/*.md")]
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 10_000

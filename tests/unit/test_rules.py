@@ -4,9 +4,9 @@ from itertools import accumulate
 
 import pytest
 
-from slipstream.cache_backends.learning.choosing import estimates, paired_loss
-from slipstream.cache_backends.learning.records import Account, FastRun
-from slipstream.cache_backends.learning.rules import Adviser, Rules
+from slipstream.cache_backends.deciding.choosing import estimates, paired_loss
+from slipstream.cache_backends.deciding.records import Account, FastRun
+from slipstream.cache_backends.deciding.rules import Adviser, Rules
 from slipstream.harness.benchmarks.trials import replay, tables
 
 TABLE = tables.read("large-b-flow 0.01", "own")

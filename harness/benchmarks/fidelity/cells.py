@@ -19,8 +19,8 @@ from ....runtime.methods.timing import Timing
 from ....runtime.reporting import journal
 from ....runtime.reporting.ratios import work_ratio
 from ....runtime.sampling.plan import with_method
+from ...demo.sampling import sample
 from ...demo.standins.loaders import with_input_copy
-from ..sampling import sample
 from .profiles import learned_profile
 from .subjects import Setting
 

@@ -7,7 +7,7 @@ import comfy.sd
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ..sampling import sample
+from ...demo.sampling import sample
 from .subjects import Subject
 
 LORA_RANK, LORA_SHARE = 4, 0.1  # At strength 1 it changes a matrix by this share of its spread.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ....nodes.learn_profile import LearnProfile
-from ..sampling import sample, temporary_folders
+from ...demo.sampling import sample, temporary_folders
 from .subjects import Setting, Subject
 
 QUEUES, FIRST_SEED = 4, 1000

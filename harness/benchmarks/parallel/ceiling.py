@@ -6,7 +6,7 @@ from typing import Any
 
 from ....runtime.parallel.device_lists import DEFAULT_TIMEOUT
 from ....runtime.parallel.host.workers import Workers
-from ..stopwatch import Job
+from ..stopwatch import Sampling
 
 
 @cache
@@ -20,7 +20,7 @@ def _in_worker(make: Callable[..., Callable[[], object]], args: tuple[Any, ...],
 
 def in_every_worker(
     workers: Workers, laps: int, make: Callable[..., Callable[[], object]], *args: Any
-) -> Job:
+) -> Sampling:
     """A job whose every lap runs what `make(*args)` gave, in all workers at once.
 
     Its speed against one process, times the number of workers, is the ceiling.
@@ -30,10 +30,10 @@ def in_every_worker(
     return in_this_process(laps, lambda: workers.run(command, DEFAULT_TIMEOUT))
 
 
-def in_this_process(laps: int, work: Callable[[], object]) -> Job:
-    def job(callback: Callable[..., None]) -> None:
+def in_this_process(laps: int, work: Callable[[], object]) -> Sampling:
+    def sampling(callback: Callable[..., None]) -> None:
         for _ in range(laps):
             work()
             callback()
 
-    return job
+    return sampling

@@ -13,8 +13,8 @@ from ....runtime.parallel.host.arrangement import WORKING_BLOCKS, Settings, giga
 from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import REPLICATED, SHARDED, TENSOR_PARALLEL
 from ...console import Row, print_targets, say
+from ...demo.sampling import sample
 from ...errors import HarnessError
-from ..sampling import sample
 from .subjects import devices_of, latent_of, saved
 
 DEPTH, TOKENS, MOST_OF_THE_FILE = 16, 64, 1.3

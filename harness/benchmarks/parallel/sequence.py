@@ -14,8 +14,7 @@ from ....runtime.parallel.layout import TENSOR_PARALLEL
 from ....runtime.parallel.weights.files import ModelFile
 from ....runtime.reporting import journal
 from ...console import Row, print_targets, say
-from ..sampling import job
-from ..stopwatch import speedups
+from ..stopwatch import sampling_of, speedups
 from .ceiling import in_every_worker
 from .subjects import NETWORKS, devices_of, latent_of, one_step, random_weights, saved
 
@@ -57,18 +56,20 @@ def _rows(
     name: str, file: ModelFile, models: dict[str, Any], tokens: int, rounds: int
 ) -> list[Row]:
     models = {k: model for k, model in models.items() if k != "Cache-DiT" or tokens >= LONG}
-    jobs = {k: job(model, latent_of(name, tokens), STEPS) for k, model in models.items()}
+    variants = {
+        k: sampling_of(model, latent_of(name, tokens), STEPS) for k, model in models.items()
+    }
     workers, runs = models["plain"].model.remote.workers, {}
     for variant, model in models.items():  # apart, since in lockstep a run's time has others' turns
-        job(model, latent_of(name, 64), 2)(lambda *_: None)  # loads and warms up
+        sampling_of(model, latent_of(name, 64), 2)(lambda *_: None)  # loads and warms up
         if variant != "alone":
             steps = STEPS if variant == "Cache-DiT" else 3
-            job(model, latent_of(name, tokens), steps)(lambda *_: None)
+            sampling_of(model, latent_of(name, tokens), steps)(lambda *_: None)
             runs[variant] = journal.current_runs()[-1:]
     if tokens >= LONG:
         in_every_worker(workers, 1, one_step, name, file.path, tokens)(lambda: None)
-        jobs["in each"] = in_every_worker(workers, STEPS, one_step, name, file.path, tokens)
-    measured = speedups(jobs, rounds, Clock(models["alone"].load_device).wait)
+        variants["in each"] = in_every_worker(workers, STEPS, one_step, name, file.path, tokens)
+    measured = speedups(variants, rounds, Clock(models["alone"].load_device).wait)
     ceiling = len(workers.ranks) * measured.get("in each", math.nan)
     ceiling_row: Row = [name, str(tokens), "ceiling", f"{ceiling:.2f}x", "", "", "", ""]
     rows = [ceiling_row] if tokens >= LONG else []

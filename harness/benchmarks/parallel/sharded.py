@@ -5,8 +5,7 @@ from ....runtime.parallel.host.arrangement import Settings
 from ....runtime.parallel.host.proxy import load_in_workers
 from ....runtime.parallel.layout import REPLICATED, SHARDED
 from ...console import Row, print_targets, say
-from ..sampling import job
-from ..stopwatch import speedups
+from ..stopwatch import sampling_of, speedups
 from .subjects import NETWORKS, devices_of, latent_of, random_weights, saved
 
 STEPS, DEPTH, TOKENS, TARGET = 6, 8, 3072, 0.85
@@ -27,9 +26,13 @@ def run_benchmark(
             for tokens in lengths or (256, TOKENS):
                 say(f"Measuring {name} at {tokens} tokens")
                 for model in models.values():
-                    job(model, latent_of(name, tokens), 1)(lambda *_: None)  # loads and warms up
-                jobs = {how: job(m, latent_of(name, tokens), STEPS) for how, m in models.items()}
-                share = speedups(jobs, rounds, wait)[SHARDED]
+                    sampling_of(model, latent_of(name, tokens), 1)(
+                        lambda *_: None
+                    )  # loads and warms up
+                variants = {
+                    how: sampling_of(m, latent_of(name, tokens), STEPS) for how, m in models.items()
+                }
+                share = speedups(variants, rounds, wait)[SHARDED]
                 met = share >= TARGET if tokens >= TOKENS else ""
                 rows.append([name, str(tokens), f"{share:.0%}", met])
     header = ["Model", "Tokens", "Of replicated's speed", f"{TARGET:.0%} met"]

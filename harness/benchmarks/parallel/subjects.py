@@ -13,8 +13,8 @@ from comfy.nested_tensor import NestedTensor
 from ....runtime.parallel.device_lists import choose_devices, gpu_count
 from ....runtime.parallel.weights.files import ModelFile
 from ...demo import architectures
+from ...demo.sampling import sample
 from ...errors import HarnessError
-from ..sampling import sample
 
 NETWORKS: dict[str, Callable[[int, int], Any]] = {
     "Wan": architectures.wan,

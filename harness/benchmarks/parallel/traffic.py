@@ -6,9 +6,9 @@ from ....runtime.parallel.device_lists import RAY_CPU, is_on_ray
 from ....runtime.parallel.host.arrangement import Settings
 from ....runtime.parallel.host.proxy import load_in_workers
 from ...console import markdown_table, say
+from ...demo.sampling import sample
 from ...errors import HarnessError
-from ..sampling import job, sample
-from ..stopwatch import speedups
+from ..stopwatch import sampling_of, speedups
 from .subjects import devices_of, latent_of, saved
 
 STEPS, DEPTH, TOKENS = 6, 8, 3072
@@ -58,8 +58,11 @@ def run_benchmark(
         say("Measuring the speed")
         for model in models.values():
             sample(model, latent_of("Wan", 64), 1)
-        jobs = {name: job(model, latent_of("Wan", tokens), STEPS) for name, model in models.items()}
-        measured = speedups(jobs, rounds, lambda: None)  # a step ends on the CPU
+        variants = {
+            name: sampling_of(model, latent_of("Wan", tokens), STEPS)
+            for name, model in models.items()
+        }
+        measured = speedups(variants, rounds, lambda: None)  # a step ends on the CPU
         speeds = [[name, f"{speedup:.2f}x"] for name, speedup in measured.items()]
         print(markdown_table(["Workers", "Speed-up"], speeds))
         say("Measuring the bytes")

@@ -12,7 +12,7 @@ from ....runtime.parallel.device_lists import DEFAULT_TIMEOUT
 from ....runtime.parallel.host.vae import in_workers
 from ....runtime.parallel.weights.files import VaeFile
 from ...console import Row, print_targets, say
-from .. import encoders
+from ...demo.standins import encoders
 from ..stopwatch import speedups
 from .ceiling import in_every_worker, in_this_process
 from .subjects import devices_of

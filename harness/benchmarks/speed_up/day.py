@@ -17,9 +17,9 @@ from ....runtime.methods.timing import Timing
 from ....runtime.reporting import journal
 from ....runtime.sampling.plan import with_method
 from ...console import markdown_table, say
+from ...demo.sampling import temporary_folders
 from ..fidelity.changes import Work
 from ..fidelity.subjects import DISTILLED, Subject, subject
-from ..sampling import temporary_folders
 
 NOISE, FIDELITY = "0.01", SpeedUpConfig.fidelity
 DAY = (

@@ -17,7 +17,7 @@ from ....runtime.sampling.plan import with_method
 from ...console import markdown_table, say
 from ...demo.standins.loaders import with_input_copy
 from ..fidelity.cells import HIGHEST_DB
-from .steady import QUEUES, Job, Queue, less_work, queue, sped_up, standard_jobs
+from .steady import QUEUES, Case, Queue, less_work, queue, sped_up, standard_cases
 
 FIDELITIES, THRESHOLDS, STEPS = (40, 35, 30, 25), (0.05, 0.1, 0.2, 2.0), (19, 14, 10, 8, 6)
 SPEED_UP = "Speed Up"
@@ -35,13 +35,13 @@ class Point:
         return float(np.quantile(self.decibels, 0.1))
 
 
-def measure(job: Job) -> Iterator[Point]:
+def measure(case: Case) -> Iterator[Point]:
     """Each setting of Speed Up starts from an empty store, and every queue is counted."""
-    subject = job.subject
+    subject = case.subject
 
-    def queues(model: ModelPatcher, steps: int = job.setting.steps) -> list[Queue]:
+    def queues(model: ModelPatcher, steps: int = case.setting.steps) -> list[Queue]:
         timed = with_method(model, Timing())
-        return [queue(job, timed, index, job.setting.steps / steps) for index in range(QUEUES)]
+        return [queue(case, timed, index, case.setting.steps / steps) for index in range(QUEUES)]
 
     def point(method: str, setting: str, fast: list[Queue]) -> Point:
         pairs = zip(plain, fast, strict=True)
@@ -51,7 +51,7 @@ def measure(job: Job) -> Iterator[Point]:
 
     plain = queues(subject.model)
     for fidelity in FIDELITIES:
-        yield point(SPEED_UP, f"fidelity {fidelity}", sped_up(replace(job, fidelity=fidelity)))
+        yield point(SPEED_UP, f"fidelity {fidelity}", sped_up(replace(case, fidelity=fidelity)))
     for threshold in THRESHOLDS:
         cached = EasyCacheNode.execute(with_input_copy(subject.model), threshold, 0.15, 0.95, False)
         yield point("Core's EasyCache", f"threshold {threshold:g}", queues(cached[0]))
@@ -82,11 +82,11 @@ def plot(points: list[Point], title: str) -> Figure:
 
 
 def run_benchmark(path: Path, seed: int) -> None:
-    job, points = standard_jobs(seed)[2], []
+    case, points = standard_cases(seed)[2], []
     path.parent.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.WARNING)
     say(f"Sampling {QUEUES} plain pictures")
-    for each in measure(job):
+    for each in measure(case):
         say(f"{each.method}, {each.setting}")
         points.append(each)
     logging.disable(logging.NOTSET)

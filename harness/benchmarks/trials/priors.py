@@ -12,9 +12,9 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from ....cache_backends.learning.choosing import add_forecasts, observations
-from ....cache_backends.learning.records import Score
-from ....cache_backends.learning.regression import PRIORS_FILE, Design, Prior
+from ....cache_backends.deciding.choosing import add_forecasts, observations
+from ....cache_backends.deciding.records import Score
+from ....cache_backends.deciding.regression import PRIORS_FILE, Design, Prior
 from ...console import say
 from ...host import find_host
 from ...library import import_comfyui

@@ -7,13 +7,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ....cache_backends.learning.learned import Learned
-from ....cache_backends.learning.records import FastKind, Recipe, Settings
+from ....cache_backends.deciding.learned import Learned
+from ....cache_backends.deciding.records import FastKind, Recipe, Settings
 from ....runtime.blocks.memory import MemoryPlan
-from ....runtime.methods.learning.check import Check
-from ....runtime.methods.learning.conditions import conditions_of, settings_of
-from ....runtime.methods.learning.named_profile import learned_by
-from ....runtime.methods.learning.recipes import RecipeRun
+from ....runtime.methods.checks.check import Check
+from ....runtime.methods.checks.conditions import conditions_of, settings_of
+from ....runtime.methods.checks.recipes import RecipeRun
+from ....runtime.methods.learn_profile import learned_by
 from ....runtime.options import Options
 from ....runtime.sampling.job import SamplingJob
 from ....runtime.sampling.method import Evaluation, Method, MethodRun, SampleAgain, Sampled

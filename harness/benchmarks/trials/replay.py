@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, geometric_mean
 
-from ....cache_backends.learning.learned import Learned
-from ....cache_backends.learning.records import Recipe
-from ....cache_backends.learning.regression import priors
-from ....cache_backends.learning.rules import Adviser, Rules
+from ....cache_backends.deciding.learned import Learned
+from ....cache_backends.deciding.records import Recipe
+from ....cache_backends.deciding.regression import priors
+from ....cache_backends.deciding.rules import Adviser, Rules
 from ...console import markdown_table
 from . import tables
 from .tables import Recorded, Table

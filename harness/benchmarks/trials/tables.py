@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 
-from ....cache_backends.learning.records import FastKind, Score, Settings
+from ....cache_backends.deciding.records import FastKind, Score, Settings
 
 FILE = Path(__file__).with_name("trials.csv.gz")
 # Each is a model and the noise in its answers. Nothing is fitted or chosen on the second group.

@@ -150,7 +150,9 @@ class FidelityRun(MethodRun):
         """Decodes both latents with the best decoder that works, and names that one."""
         notes = [] if self._vae else [NO_VAE]
         free_sampling_memory()
-        for name, vae in [*[("vae", self._vae)] * bool(self._vae), ("preview", None)]:
+        for name, vae in (
+            {"vae": self._vae, "preview": None} if self._vae else {"preview": None}
+        ).items():
             try:
                 found = pictures.pictures_of(self._job, list(latents), vae)
                 return name, found, notes

@@ -7,7 +7,7 @@ import torch
 from comfy.sd import VAE
 
 from ....cache_backends import similarity
-from ....cache_backends.learning.records import SCORED_PICTURES
+from ....cache_backends.deciding.records import SCORED_PICTURES
 from ....cache_backends.profiles.bands import HIGHEST_DB, Bands
 from ...blocks.memory import free_sampling_memory
 from ...sampling.job import SamplingJob

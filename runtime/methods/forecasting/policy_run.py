@@ -62,7 +62,7 @@ class PolicyRun(MethodRun):
         return guided.hand_over(x, prediction)
 
     def _judge(self, miss: float, has_rest: bool) -> None:
-        self._useless = (self._useless + 1) * (miss > USELESS_MISS)
+        self._useless = self._useless + 1 if miss > USELESS_MISS else 0
         if self._useless == 2:
             self.history.gave_up = "its forecasts did no better than a coarser step"
             # Computing the rest would cost nearly a plain run, and keep the errors so far. But a

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ....cache_backends.learning.learned import Learned, Pin, PlanPart
-from ....cache_backends.learning.records import Fingerprint
+from ....cache_backends.deciding.learned import Learned, Pin, PlanPart
+from ....cache_backends.deciding.records import Fingerprint
 from ....cache_backends.profiles.profile import Conditions, DoesNotFit
 from ...sampling.job import SamplingJob
-from ..learning.recipes import RecipeRun
+from ..checks.recipes import RecipeRun
 
 
 def repeats(job: SamplingJob, known: Learned, names: Sequence[Fingerprint]) -> Iterator[RecipeRun]:

@@ -8,30 +8,31 @@ import torch
 from comfy.sd import VAE
 
 from ....cache_backends.auto.placement import required_evaluations
+from ....cache_backends.deciding.learned import Learned, Pin, PlanPart, Weights
+from ....cache_backends.deciding.records import Picture, Score
+from ....cache_backends.deciding.rules import Advice, Adviser
 from ....cache_backends.decision import Decision, Reason
-from ....cache_backends.learning.learned import Learned, Pin, PlanPart, Weights
-from ....cache_backends.learning.records import Picture, Score
-from ....cache_backends.learning.rules import Advice, Adviser
 from ...blocks.memory import MemoryPlan
 from ...options import Options
 from ...reporting import journal
 from ...reporting.events import show_activity
-from ...reporting.formats import StoredLearning
 from ...reporting.graph import Graph
 from ...sampling.job import JobOutline, SamplingJob
 from ...sampling.method import Evaluation, MethodRun, Nesting, SampleAgain, Sampled
 from ...sampling.rehearsal import CannotForecast
 from ...sampling.timeline import Timeline
 from ..cache import CacheMethod, CacheReport
+from ..checks.check import Check, keeping_the_picture
+from ..checks.conditions import conditions_of, settings_of
+from ..checks.fingerprint import fingerprint_of
+from ..checks.recipes import RecipeRun, with_positions
 from ..forecasting.policy_run import LATENTS_HELD
-from ..learning.check import Check, keeping_the_picture
-from ..learning.conditions import conditions_of, settings_of
-from ..learning.fingerprint import fingerprint_of
-from ..learning.recipes import RecipeRun, with_positions
-from . import plans, publishing
+from ..stores import plans
+from ..stores.formats import StoredLearning
+from ..stores.model_files import ModelFile
+from ..stores.old_fingerprints import old_fingerprints
+from . import publishing
 from .given import fitting_pins, pinned_run, repeats
-from .model_files import ModelFile
-from .old_fingerprints import old_fingerprints
 from .report import Outcome, speed_up_report
 
 CANCEL = "Cancel would discard the picture too."
@@ -187,24 +188,31 @@ class SpeedUpRun(MethodRun):
         self._check.release()
 
     def report(self, timeline: Timeline, latent: torch.Tensor) -> CacheReport:
-        check, outcome, best = self._check, self._outcome, self._check.best
-        scores: list[Score] = []
-        is_tile = publishing.has_sampled()
+        best, is_tile = self._check.best, publishing.has_sampled()
         picture = Picture(fingerprint=self._fingerprint, recipe=best.recipe, is_tile=is_tile)
-        with keeping_the_picture(outcome.causes):
-            scores = check.scores(self._method.vae, self._job.shared.plain_latent)
-        if self._file:
-            with keeping_the_picture(outcome.causes):
-                self._stored = self._file.update(partial(self._with_picture, picture, scores))
-            outcome.faults += self._file.faults
-        adviser = self._adviser_on(self._stored)
-        outcome.add(check, scores, self._likely_decibels(adviser, best))
-        report = speed_up_report(outcome, adviser, timeline, latent)
-        # The pins in the node's input go on, so that one plan can cover several kinds of request.
-        given = (each.model_copy(update={"pictures": ()}) for each in self._method.parts)
-        parts = (*map(plans.knowledge_in, self._saved), *given, self._own_part(adviser, picture))
-        publishing.publish(report, self._job.nodes.get("cache"), parts)
+        scores = self._scores()
+        adviser = self._adviser_on(self._save(picture, scores))
+        self._outcome.add(self._check, scores, self._likely_decibels(adviser, best))
+        report = speed_up_report(self._outcome, adviser, timeline, latent)
+        publishing.publish(report, self._job.nodes.get("cache"), self._plan(adviser, picture))
         return report
+
+    def _scores(self) -> list[Score]:
+        with keeping_the_picture(self._outcome.causes):
+            return self._check.scores(self._method.vae, self._job.shared.plain_latent)
+        return []
+
+    def _save(self, picture: Picture, scores: list[Score]) -> Learned:
+        if self._file:
+            with keeping_the_picture(self._outcome.causes):
+                self._stored = self._file.update(partial(self._with_picture, picture, scores))
+            self._outcome.faults += self._file.faults
+        return self._stored
+
+    def _plan(self, adviser: Adviser, picture: Picture) -> tuple[PlanPart, ...]:
+        """The pins in the node's input go on, so that one plan can cover several settings."""
+        given = (each.model_copy(update={"pictures": ()}) for each in self._method.parts)
+        return *map(plans.knowledge_in, self._saved), *given, self._own_part(adviser, picture)
 
     def _with_picture(
         self, picture: Picture, scores: list[Score], stored: StoredLearning
@@ -240,9 +248,10 @@ class SpeedUpRun(MethodRun):
 def _samplers_in_chain(job: SamplingJob) -> int:
     """Counts the samplers whose errors end up in one picture. They share what it may lose."""
     is_part = job.schedule.sigmas[-1] > 0 or not job.noise.any()
+    least = 2 if is_part else 1
     graph, own = Graph.running(), journal.executing_node()
     if graph is None or own is None:
-        return 1 + is_part
+        return least
     samplers = {
         key
         for key in graph.prompt.all_node_ids()
@@ -251,4 +260,4 @@ def _samplers_in_chain(job: SamplingJob) -> int:
     }
     chains = ({key, *graph.upstream(key, NUMBERS)} for key in samplers)
     experts = graph.count_links(own, "MODEL")
-    return max(1 + is_part, experts, *(len(chain & samplers) for chain in chains if own in chain))
+    return max(least, experts, *(len(chain & samplers) for chain in chains if own in chain))

@@ -17,12 +17,12 @@ from comfy_execution.progress import (
     get_progress_state,
 )
 
-from ....cache_backends.learning.learned import PlanPart
+from ....cache_backends.deciding.learned import PlanPart
 from ...options import CARRIED, PINNED, SAVED_PLAN, SPEED_UP_NODE, Options
 from ...reporting import journal
 from ...reporting.events import prompt_server, running_extra_data
 from ...reporting.graph import Graph, display_id
-from . import plans
+from ..stores import plans
 
 NAME, HISTORY, MOST_SAMPLERS = "slipstream_plans", "slipstream_speed_up", 256
 

@@ -5,22 +5,22 @@ from dataclasses import asdict, dataclass, field
 
 import torch
 
-from ....cache_backends.learning.choosing import near
-from ....cache_backends.learning.records import Score
-from ....cache_backends.learning.rules import Adviser, Rules
+from ....cache_backends.deciding.choosing import near
+from ....cache_backends.deciding.records import Score
+from ....cache_backends.deciding.rules import Adviser, Rules
 from ...blocks.memory import MemoryPlan
 from ...reporting.records import Note, method_report
 from ...sampling.timeline import Timeline
 from ..cache import CacheReport, not_finite
-from ..learning.check import Check
-from ..learning.curve import CurvePoint, curve_of
+from ..checks.check import Check
+from ..checks.curve import CurvePoint, speed_up_curve
 
 DRAFT = Rules.draft_db
 LEAST_USEFUL = 15  # No message advises a lower fidelity than this.
 # They rest on what others report of FLUX, Wan and H3. A test holds docs/speed-up.md to them.
 MEANINGS = {
     35: "closer than most real models repeat themselves, so little can be skipped",
-    28: "about the change that another attention kernel makes",
+    28: "about the change that another exact attention kernel makes",
     25: "about the change that int8 weights make",
     20: f"about the change that fp8 weights make. Up to {DRAFT:g} it is a draft, and may blur",
 }
@@ -119,7 +119,7 @@ def speed_up_report(
         "extra_evaluations": outcome.extra_evaluations,
         "later_evaluations": later,
         "estimate": outcome.estimate,
-        "expected": _curve(outcome, adviser) if adviser else [],
+        "expected": speed_up_curve(adviser) if adviser else [],
         "checked_pictures": len({each.picture for each in scores}),
         "can_gain": later < count or checks_next,
         "checks_next": checks_next,
@@ -131,11 +131,6 @@ def speed_up_report(
         "carried_plan": None,
         **method_report("Speed Up:", *notes),
     }
-
-
-def _curve(outcome: Outcome, adviser: Adviser) -> list[CurvePoint]:
-    estimates = adviser.estimates if adviser.known else []
-    return curve_of(estimates, adviser.settings.evaluations, outcome.shared)
 
 
 def _work(outcome: Outcome, real: int, count: int) -> Note:
@@ -186,7 +181,7 @@ def _prospects(outcome: Outcome, adviser: Adviser) -> list[Note]:
     if not adviser.estimates:
         notes.append(Note("These steps are too few to skip any."))
     elif adviser.choice == adviser.plain and not adviser.advice().trial:
-        best = max((point["tenth_percentile"] for point in _curve(outcome, adviser)), default=0)
+        best = max((point["tenth_percentile"] for point in speed_up_curve(adviser)), default=0)
         text = f"It knows no faster way that keeps {asked} here, and will check now and then."
         if LEAST_USEFUL <= best < outcome.fidelity:
             text += f" Lower fidelity to {math.floor(best)} to go faster."

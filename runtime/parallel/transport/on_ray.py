@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection
 
 import comfy.model_management
 
-from ....cache_backends.libraries import RAY
 from ... import cluster
+from ...libraries import RAY
 from ..device_lists import RAY_CPU
 from ..worker.groups import Meeting
 from .child import Channel

@@ -13,7 +13,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch.nn import Parameter
 
-from ....cache_backends.libraries import GGUF, GGUF_KERNELS
+from ...libraries import GGUF, GGUF_KERNELS
 from ...options import Options
 
 NODE = "Sequence-Parallel Loader, for a GGUF file,"

@@ -6,7 +6,7 @@ import comfy.model_management
 import pytest
 import torch
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from support import patches
 from support.models import DEPTH, auto_cache, empty_latent, sample, shared_model, teacache
 

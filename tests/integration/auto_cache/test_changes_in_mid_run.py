@@ -8,8 +8,8 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras import nodes_custom_sampler
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
-from slipstream.harness.benchmarks import sampling
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo import sampling
+from slipstream.harness.demo.sampling import random_text
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import auto_cache, empty_latent, sample, shared_model

@@ -15,7 +15,7 @@ from comfy_extras.nodes_perpneg import Guider_PerpNeg
 
 from slipstream.harness.benchmarks.fidelity import cells
 from slipstream.harness.benchmarks.fidelity.subjects import Setting, subject
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import auto_cache, empty_latent, learn, learning, sample, shared_model

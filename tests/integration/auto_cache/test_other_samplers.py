@@ -10,7 +10,7 @@ from comfy.k_diffusion.sampling import sample_euler
 from comfy.model_patcher import set_model_options_post_cfg_function
 from comfy.patcher_extension import WrappersMP
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import (

@@ -11,10 +11,10 @@ import comfy.model_management
 import pytest
 import torch
 
-from slipstream.harness.benchmarks import sampling
+from slipstream.harness.demo import sampling
 from slipstream.nodes.auto_cache import ApplyAutoCache
 from slipstream.runtime.methods import calibrations
-from slipstream.runtime.methods.learning import profile_files
+from slipstream.runtime.methods.stores import profile_files
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.diffusers_twins import demo_model

@@ -13,11 +13,11 @@ from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 from slipstream.cache_backends.profiles import bands
 from slipstream.cache_backends.profiles.recording import Recorder
 from slipstream.harness.benchmarks.fidelity.roughness import roughened
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.harness.demo.standins.loaders import Autoencoder
 from slipstream.nodes.learn_profile import LearnProfile
 from slipstream.nodes.measure_fidelity import MeasureFidelity
-from slipstream.runtime.methods.learning import profile_files
+from slipstream.runtime.methods.stores import profile_files
 from support import patches
 from support.diffusers_twins import demo_model
 from support.models import auto_cache, empty_latent, learn, learning, sample, shared_model, teacache

@@ -8,7 +8,7 @@ import torch._inductor.metrics
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_torch_compile import TorchCompileModel, skip_torch_compile_dict
 
-from slipstream.harness.benchmarks import sampling
+from slipstream.harness.demo import sampling
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import auto_cache, cache_dit, teacache, timed

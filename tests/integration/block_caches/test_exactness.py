@@ -6,7 +6,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from support import patches
 from support.models import DEPTH, NETWORKS, cache_dit, empty_latent, sample, shared_model
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.demo.architectures import flux, wan
+from slipstream.harness.demo.sampling import random_text
 from slipstream.runtime.models.families.flux import Flux
 from slipstream.runtime.models.families.wan import Wan
 from slipstream.runtime.models.family import ModelInputs

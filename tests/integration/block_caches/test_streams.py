@@ -6,7 +6,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_context_windows import ContextWindowsManualNode
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from support import patches
 from support.models import empty_latent, sample
 

@@ -10,8 +10,7 @@ from comfy.patcher_extension import WrappersMP
 
 from slipstream.cache_backends.auto.debt import RecentDebt
 from slipstream.cache_backends.profiles.bands import Bands
-from slipstream.harness.benchmarks import sampling
-from slipstream.harness.demo import architectures
+from slipstream.harness.demo import architectures, sampling
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.runtime.blocks import hooks
 from slipstream.runtime.methods.forecasting.requests import GuiderRequest

@@ -8,7 +8,7 @@ from comfy_extras.nodes_apg import APG
 from comfy_extras.nodes_cfg import CFGNorm
 from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from support import patches
 from support.models import sample

@@ -15,8 +15,8 @@ from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
 
 from slipstream.harness.benchmarks.fidelity.roughness import roughened
 from slipstream.harness.benchmarks.fidelity.subjects import Setting, subject
-from slipstream.harness.benchmarks.sampling import random_text
 from slipstream.harness.benchmarks.speed_up import steady as benchmark
+from slipstream.harness.demo.sampling import random_text
 from slipstream.harness.host import PACK_ROOT
 from slipstream.nodes.measure_fidelity import MeasureFidelity
 from slipstream.nodes.speed_up import SpeedUp
@@ -261,7 +261,7 @@ def test_forecasts_that_fail_never_leave_a_ruined_picture(settled):
 @pytest.mark.slow
 def test_two_samplers_keep_the_promise_on_the_final_video():
     setting = Setting("demo-wan", "simple", "euler", 16, 7)
-    result = benchmark.measure(benchmark.Job(setting, 25, switch=8), 5)
+    result = benchmark.measure(benchmark.Case(setting, 25, switch=8), 5)
     assert result.met == 5 and benchmark.less_work(result.queues[3:]) > 1.1
 
 
@@ -277,7 +277,7 @@ def test_the_default_and_what_the_values_mean():
 @pytest.mark.thorough
 @pytest.mark.parametrize("row", [1, 3, 8])
 def test_the_promise_and_the_speeds_on_the_demo_flux(row):
-    assert benchmark.measure(benchmark.standard_jobs(7)[row]).is_on_target
+    assert benchmark.measure(benchmark.standard_cases(7)[row]).is_on_target
 
 
 def with_a_step_counter(model):

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from slipstream.harness.benchmarks.fidelity.subjects import subject
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 from slipstream.harness.demo.standins.loaders import Autoencoder
 from slipstream.nodes.learn_profile import LearnProfile
 from slipstream.nodes.measure_fidelity import MeasureFidelity
-from slipstream.runtime.methods.learning import profile_files
-from slipstream.runtime.methods.speed_up import model_files
-from slipstream.runtime.methods.speed_up.identity import weights_of
+from slipstream.runtime.methods.stores import model_files, profile_files
+from slipstream.runtime.methods.stores.identity import weights_of
 from slipstream.runtime.reporting import journal
 from support import patches
 from support.models import auto_cache, empty_latent, learning, sample, shared_model, teacache

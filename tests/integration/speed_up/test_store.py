@@ -12,13 +12,12 @@ import pytest
 import torch
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 
-from slipstream.cache_backends.learning import learned
+from slipstream.cache_backends.deciding import learned
 from slipstream.harness.benchmarks.fidelity.subjects import subject
 from slipstream.harness.demo import architectures
-from slipstream.runtime.methods.learning import store
-from slipstream.runtime.methods.speed_up import model_files
-from slipstream.runtime.methods.speed_up.identity import are_alike, weights_of
-from slipstream.runtime.methods.speed_up.model_files import ModelFile
+from slipstream.runtime.methods.stores import files, model_files
+from slipstream.runtime.methods.stores.identity import are_alike, weights_of
+from slipstream.runtime.methods.stores.model_files import ModelFile
 from slipstream.runtime.options import CARRIED, PINNED
 from support import patches
 from support.graphs import SAMPLES
@@ -131,7 +130,7 @@ def test_a_save_after_a_failed_one_keeps_what_another_server_wrote(settled, prof
     (path,), file = profiles.glob("speed_up/*.json"), ModelFile(weights_of(settled))
     theirs = with_picture("theirs")(file.stored).model_dump_json()
     with monkeypatch.context() as patched:
-        patched.setattr(store, "replace_file", full)
+        patched.setattr(files, "replace_file", full)
         file.update(with_picture("unsaved"))
     path.write_text(theirs)
     file.update(with_picture("saved"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from comfy.nested_tensor import NestedTensor
 
-from slipstream.harness.benchmarks.sampling import random_text
+from slipstream.harness.demo.sampling import random_text
 
 from ..patches import FixedControl, seeded
 from ..zoo import TEXT, WIDTH, ZOO, specimen_model

@@ -9,7 +9,7 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.wan import vae2_2
 from comfy.taesd.taesd import TAESD
 
-from slipstream.harness.benchmarks import encoders
+from slipstream.harness.demo.standins import encoders
 from slipstream.nodes.parallel.parallel_vae_loader import ParallelVAELoader
 
 from .loading import FOLDER

@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ....cache_backends.learning.learned import MOST_PICTURES, PlanPart, Weights
+from ....cache_backends.deciding.learned import MOST_PICTURES, PlanPart, Weights
 from ...options import CARRIED, PINNED
-from ...reporting.formats import NEWEST, PLAN, FromNewerVersion, StoredPlan, read_typed
+from ...reporting.formats import NEWEST, PLAN, FromNewerVersion
+from .formats import MOST_MODELS_IN_A_PLAN, StoredPlan, parsed
 from .identity import are_alike
 
-MOST_BYTES, MOST_MODELS = 16_000_000, 8
+MOST_BYTES = 16_000_000
 
 
 @lru_cache(8)  # Each tile of an upscale asks again.
@@ -30,14 +31,14 @@ def parts_in(text: str) -> tuple[PlanPart, ...]:
         content = unpacker.decompress(packed, MOST_BYTES)
         if not unpacker.eof:
             raise ValueError("it is cut short, or too large")
-        return joined(read_typed(content, PLAN, StoredPlan).parts)
+        return joined(parsed(content, StoredPlan).parts)
     except (ValueError, zlib.error) as error:
         remedy = "" if isinstance(error, FromNewerVersion) else " Empty it."
         raise ValueError(f"Speed Up cannot read its plan input ({error}).{remedy}") from error
 
 
 def packed(parts: tuple[PlanPart, ...]) -> str:
-    plan = StoredPlan(format=PLAN, version=NEWEST[PLAN], parts=parts[-MOST_MODELS:])
+    plan = StoredPlan(format=PLAN, version=NEWEST[PLAN], parts=parts[-MOST_MODELS_IN_A_PLAN:])
     return base64.b64encode(zlib.compress(plan.model_dump_json().encode())).decode()
 
 

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from ...reporting.formats import NEWEST, PROFILE, FromNewerVersion, StoredProfile
-from ..folder import FOLDER, folders
-from . import store
+from ...reporting.formats import NEWEST, PROFILE, FromNewerVersion
+from . import files
+from .folder import FOLDER, folders
+from .formats import StoredProfile
 
 EMPTY = StoredProfile(format=PROFILE, version=NEWEST[PROFILE])
 LONGEST_NAME = 60  # A file system may count each character four times over.
@@ -57,7 +58,7 @@ def fingerprint(name: str | None) -> str:
         paths = [path_of(name)] if name else []
         if name is None:
             paths = sorted(path for folder in folders() for path in folder.glob("*.json"))
-        return " ".join(hashlib.sha256(store.content_of(path)).hexdigest() for path in paths)
+        return " ".join(hashlib.sha256(files.content_of(path)).hexdigest() for path in paths)
     except (ValueError, OSError):  # The node itself says what is wrong.
         return ""
 
@@ -65,7 +66,7 @@ def fingerprint(name: str | None) -> str:
 def read(name: str) -> StoredProfile | None:
     path = path_of(name)
     try:
-        return None if (stored := store.read(path, EMPTY)) is EMPTY else stored
+        return None if (stored := files.read(path, EMPTY)) is EMPTY else stored
     except (ValueError, OSError) as error:
         may_be_sound = isinstance(error, FromNewerVersion | OSError)
         remedy = "" if may_be_sound else " Use another name, or delete it and learn again."
@@ -78,4 +79,4 @@ def read(name: str) -> StoredProfile | None:
 def update(
     name: str, change: Callable[[StoredProfile], StoredProfile]
 ) -> tuple[StoredProfile, str]:
-    return store.update(path_of(name), EMPTY, change)
+    return files.update(path_of(name), EMPTY, change)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ....cache_backends.learning.learned import Weights
-from ....cache_backends.libraries import GGUF
+from ....cache_backends.deciding.learned import Weights
 from ...blocks.remote import remote_of
+from ...libraries import GGUF
 from ...reporting.queue_clock import file_name
 
 TENSORS, VALUES = 8, 32

@@ -9,27 +9,27 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 
-from ....cache_backends.auto.placement import least_evaluations
-from ....cache_backends.learning.choosing import comparable, estimates
-from ....cache_backends.learning.learned import Learned
-from ....cache_backends.learning.records import FastKind, FastRun, Recipe
-from ....cache_backends.learning.rules import Rules
-from ....cache_backends.profiles.profile import DoesNotFit, Entry
-from ...blocks.memory import MemoryPlan
-from ...options import Options
-from ...reporting.events import show_activity
-from ...reporting.records import MethodReport, Note, counted, method_report
-from ...sampling.job import JobOutline, SamplingJob
-from ...sampling.method import Evaluation, Method, MethodRun, Nesting, Role, SampleAgain, Sampled
-from ...sampling.rehearsal import CannotForecast
-from ...sampling.timeline import Timeline
-from ..forecasting.policy_run import LATENTS_HELD
-from . import profile_files
-from .check import Check, keeping_the_picture
-from .conditions import MOST_EVALUATIONS, conditions_of, response_of, settings_of
-from .curve import CurvePoint, curve_of
-from .fingerprint import fingerprint_of
-from .recipes import RecipeRun, improvement_db
+from ...cache_backends.auto.placement import least_evaluations
+from ...cache_backends.deciding.choosing import comparable, estimates
+from ...cache_backends.deciding.learned import Learned
+from ...cache_backends.deciding.records import FastKind, FastRun, Recipe
+from ...cache_backends.deciding.rules import Rules
+from ...cache_backends.profiles.profile import DoesNotFit, Entry
+from ..blocks.memory import MemoryPlan
+from ..options import Options
+from ..reporting.events import show_activity
+from ..reporting.records import MethodReport, Note, counted, method_report
+from ..sampling.job import JobOutline, SamplingJob
+from ..sampling.method import Evaluation, Method, MethodRun, Nesting, Role, SampleAgain, Sampled
+from ..sampling.rehearsal import CannotForecast
+from ..sampling.timeline import Timeline
+from .checks.check import Check, keeping_the_picture
+from .checks.conditions import MOST_EVALUATIONS, conditions_of, response_of, settings_of
+from .checks.curve import CurvePoint, curve_of
+from .checks.fingerprint import fingerprint_of
+from .checks.recipes import RecipeRun, improvement_db
+from .forecasting.policy_run import LATENTS_HELD
+from .stores import profile_files
 
 SPEEDUPS, FEW_STEP_SPEEDUPS, FEW_STEPS = (2, 3, 4, 5, 6), (1.3, 1.6, 2, 2.6, 3, 4), 16
 # More runs help until the plan gains less than this, and the curve's margin narrows by less.

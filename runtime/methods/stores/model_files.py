@@ -7,10 +7,11 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from ....cache_backends.learning.learned import Weights
-from ...reporting.formats import NEWEST, SPEED_UP, FromNewerVersion, StoredLearning
-from ..folder import FOLDER, folders
-from ..learning import store
+from ....cache_backends.deciding.learned import Weights
+from ...reporting.formats import NEWEST, SPEED_UP, FromNewerVersion
+from . import files
+from .folder import FOLDER, folders
+from .formats import StoredLearning
 from .identity import are_alike
 
 MOST_MODELS = 32  # Beyond these, the one that was used least recently goes.
@@ -27,13 +28,14 @@ def _empty(weights: Weights) -> StoredLearning:
 
 
 def _paths() -> list[Path]:
-    in_memory = (path for path in store.unwritten if path.parent == _folder())
+    in_memory = (path for path in files.unwritten if path.parent == _folder())
     return sorted({*_folder().glob("*.json"), *in_memory})
 
 
 def _names_for(weights: Weights) -> Iterator[Path]:
     stem = hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
-    return (_folder() / f"{stem}{f'-{number}' * (number > 1)}.json" for number in count(1))
+    yield _folder() / f"{stem}.json"
+    yield from (_folder() / f"{stem}-{number}.json" for number in count(2))
 
 
 def _files_of(weights: Weights, faults: list[str]) -> Iterator[tuple[Path, StoredLearning]]:
@@ -41,7 +43,7 @@ def _files_of(weights: Weights, faults: list[str]) -> Iterator[tuple[Path, Store
     likeliest = next(_names_for(weights))
     for path in sorted(_paths(), key=lambda p: (p != likeliest, not OWN_NAME.fullmatch(p.name))):
         try:
-            if are_alike((stored := store.read(path, _empty(weights))).weights, weights):
+            if are_alike((stored := files.read(path, _empty(weights))).weights, weights):
                 yield path, stored
         except (ValueError, OSError) as error:  # It may be another model's.
             is_damaged = isinstance(error, ValueError) and not isinstance(error, FromNewerVersion)
@@ -70,7 +72,7 @@ class ModelFile:
         self._path = path
 
     def update(self, change: Callable[[StoredLearning], StoredLearning]) -> StoredLearning:
-        stored, fault = store.update(self._path, self.stored, change)
+        stored, fault = files.update(self._path, self.stored, change)
         self.faults += filter(None, [fault])
         if self._is_new:
             with suppress(OSError):  # On Windows another program may have one open.
@@ -82,7 +84,7 @@ def _drop_least_recently_used(kept: StoredLearning) -> None:
     understood = []
     for path in filter(lambda path: OWN_NAME.fullmatch(path.name), _folder().glob("*.json")):
         with suppress(ValueError, OSError):
-            store.read(path, kept)
+            files.read(path, kept)
             understood.append(path)
     for path in sorted(understood, key=lambda path: path.stat().st_mtime)[:-MOST_MODELS]:
         path.unlink()
@@ -93,7 +95,7 @@ def forget(weights: Weights) -> None:
     paths = [path for path, _ in _files_of(weights, [])]
     own = [path for path in paths if OWN_NAME.fullmatch(path.name)]
     for path in own:
-        store.unwritten.pop(path, None)
+        files.unwritten.pop(path, None)
         path.unlink(missing_ok=True)
     if own != paths:
         ModelFile(weights).update(lambda _: _empty(weights))

@@ -5,11 +5,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar, cast
 
-from ....cache_backends.learning.learned import Learned
-from ...reporting.formats import FORMS, Header, StoredLearning, StoredProfile, read_typed
-from ..folder import locked, replace_file
+from ....cache_backends.deciding.learned import Learned
+from .folder import locked, replace_file
+from .formats import StoredLearning, StoredProfile, parsed
 
 Stored = TypeVar("Stored", StoredProfile, StoredLearning)
+_parsed = lru_cache(40)(parsed)
 
 # What could not be written stays here, so that it is not learned and paid for again and again.
 unwritten: dict[Path, Learned] = {}
@@ -22,16 +23,11 @@ def content_of(path: Path) -> bytes:
 def read(path: Path, empty: Stored) -> Stored:
     """Gives `empty` where there is no file. Raises a ValueError or an OSError for a bad one."""
     try:
-        stored = cast(Stored, _parsed(path.read_bytes(), empty.format))
+        stored = cast(Stored, _parsed(path.read_bytes(), type(empty)))
     except (FileNotFoundError, NotADirectoryError):
         stored = empty
     # Another server may have written to the file since this one could not.
     return cast(Stored, unwritten[path]).after(stored) if path in unwritten else stored
-
-
-@lru_cache(40)
-def _parsed(content: bytes, name: str) -> Header:
-    return read_typed(content, name, FORMS[name])
 
 
 def update(path: Path, empty: Stored, change: Callable[[Stored], Stored]) -> tuple[Stored, str]:

@@ -11,9 +11,9 @@ import torch
 from ....cache_backends.auto.default import default_policy
 from ....cache_backends.auto.placement import placed, required_evaluations
 from ....cache_backends.auto.policy import EvaluationSchedule, StepPolicy
+from ....cache_backends.deciding.choosing import forecast_decibels
+from ....cache_backends.deciding.records import Recipe
 from ....cache_backends.decision import Decision, Reason
-from ....cache_backends.learning.choosing import forecast_decibels
-from ....cache_backends.learning.records import Recipe
 from ....cache_backends.profiles.planning import EvaluationPlan, Planner
 from ....cache_backends.profiles.policy import HardPlan, ProfilePolicy
 from ....cache_backends.profiles.profile import Conditions, DoesNotFit

@@ -12,7 +12,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.sd import VAE
 
-from ....cache_backends.learning.records import SKETCH_SIZE, Fingerprint
+from ....cache_backends.deciding.records import SKETCH_SIZE, Fingerprint
 from ...sampling.job import SamplingJob
 from ...sampling.plan import KEY
 

@@ -6,12 +6,12 @@ import math
 import numpy as np
 import torch
 
-from ....cache_backends.learning.migration import fingerprint_1
-from ....cache_backends.learning.records import SKETCH_SIZE, Fingerprint, Settings
+from ....cache_backends.deciding.records import SKETCH_SIZE, Fingerprint, Settings
 from ....cache_backends.profiles.bands import SAMPLE_SIZE
 from ...sampling.job import SamplingJob
 from ...sampling.plan import KEY
 from ...sampling.streams import all_conds
+from .migration import fingerprint_1
 
 
 def old_fingerprints(job: SamplingJob, settings: Settings, target: float) -> list[Fingerprint]:

@@ -8,7 +8,7 @@ import torch
 from comfy.model_management import InterruptProcessingException
 from comfy.sd import VAE
 
-from ....cache_backends.learning.records import FastRun, Recipe, Score, Settings
+from ....cache_backends.deciding.records import FastRun, Recipe, Score, Settings
 from ....cache_backends.profiles.profile import DoesNotFit
 from ....cache_backends.profiles.recording import TooCostly
 from ....cache_backends.profiles.stored import StoredEntry

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import TypedDict
 
-from ....cache_backends.learning.choosing import Estimate
+from ....cache_backends.deciding.choosing import Estimate
+from ....cache_backends.deciding.rules import Adviser
 
 MOST_POINTS, LEAST_SHOWN = 7, 12.0  # A plan that keeps fewer dB than that is of no use.
 
@@ -14,6 +15,11 @@ class CurvePoint(TypedDict):
     evaluations: int
     psnr: float
     tenth_percentile: float
+
+
+def speed_up_curve(adviser: Adviser) -> list[CurvePoint]:
+    estimates = adviser.estimates if adviser.known else []
+    return curve_of(estimates, adviser.settings.evaluations, adviser.target - adviser.fidelity)
 
 
 def curve_of(estimates: Sequence[Estimate], count: int, shared: float = 0.0) -> list[CurvePoint]:

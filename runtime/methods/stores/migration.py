@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from ..profiles.profile import Conditions
-from ..profiles.stored import StoredEntry
-from .learned import MOST_PICTURES, MOST_SCORES
-from .records import SCORED_PICTURES, SKETCH_SIZE, Fingerprint, Settings
+from ....cache_backends.deciding.learned import MOST_PICTURES, MOST_SCORES
+from ....cache_backends.deciding.records import SCORED_PICTURES, SKETCH_SIZE, Fingerprint, Settings
+from ....cache_backends.profiles.profile import Conditions
+from ....cache_backends.profiles.stored import StoredEntry
 
 Json = dict[str, Any]
 NEVER = 1000.0  # No run misses by this many dB more than expected.

@@ -11,10 +11,9 @@ import comfy.sd
 import folder_paths
 import torch
 
-from ...runtime.methods.folder import FOLDER
-from ..demo import architectures
-from ..demo.standins.words import TEXT_WIDTH
-from .stopwatch import Job
+from ...runtime.methods.stores.folder import FOLDER
+from . import architectures
+from .standins.words import TEXT_WIDTH
 
 
 def loaded(network: Any) -> Any:
@@ -71,7 +70,3 @@ def sample(
         seed=seed,
         **options,
     )
-
-
-def job(model: Any, latent: torch.Tensor, steps: int) -> Job:
-    return lambda callback: sample(model, latent, steps, callback=callback)

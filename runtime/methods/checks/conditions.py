@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ....cache_backends.learning.records import Settings
+from ....cache_backends.deciding.records import Settings
 from ....cache_backends.profiles.bands import Bands
 from ....cache_backends.profiles.profile import WITH_NOISE, Conditions, DoesNotFit
 from ...models.registry import model_name
@@ -46,7 +46,7 @@ def conditions_of(job: SamplingJob) -> Conditions:
         model=model_name(model),
         parameters=sum(each.numel() for each in getattr(network, "parameters", list)()),
         file=job.file_name,
-        sampler=job.schedule.sampler + WITH_NOISE * (job.rehearsal.response is None),
+        sampler=job.schedule.sampler + (WITH_NOISE if job.rehearsal.response is None else ""),
         times=tuple(schedule.times.round(6).tolist()),
         end_time=round(end_sigma / float(scale), 6),
         restarts=schedule.restarts,

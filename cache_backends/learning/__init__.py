@@ -1,1 +1,0 @@
-"""Learning: what trials have shown of a model, and which way of sampling that supports."""

@@ -1,0 +1,1 @@
+"""Storing: the files and plans that hold what was learned, and their older versions."""
