@@ -22,7 +22,9 @@ class Rules:
     least_detail: float = 0.9
     least_for_half: int = 18  # From this many evaluations on, the first reference is a half run.
     half_db: float = 30.0  # That holds up to this fidelity.
-    first_scores: int = 2  # Checks are due until this many of its own scores stand.
+    first_scores: int = (
+        2  # Checks are due until this many of its own scores count, the half run's among them.
+    )
     # A check is also due while half the margin would allow this share of today's evaluations.
     hope_if_plain: float = 0.8
     hope_if_fast: float = 0.6
@@ -58,6 +60,8 @@ class Adviser:
         rules, account, count = self.rules, self.account, self.settings.evaluations
         if not account.plain and count >= rules.least_for_half:
             return self._first_advice()
+        if account.checks - account.saved > account.largest + rules.rare_share * account.plain:
+            return Advice(self.plain)  # Runs that had to start over have overdrawn the account.
         whole = self._check(count * rules.dearest_picture)
         paid = self._check(self.affordable(self.choice.evaluations))
         if paid and len(set(self.known) & set(self.scores)) < rules.first_scores:

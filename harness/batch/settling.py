@@ -76,7 +76,8 @@ def settled(servers: Servers, prompts: list[Prompt], timeout: float, folder: Pat
         reports = speed_up_reports(result)
         if any(each["state"] == "off" for each in reports):
             return Settled(prompts)  # A pin would be an error for that sampler.
-        if failed := [each["cannot_learn"] for each in reports if each["cannot_learn"]]:
+        failed = [each["cannot_learn"] for each in reports if each["cannot_learn"]]
+        if failed and not plan:  # Later on, one hard picture does not undo what was learned.
             raise HarnessError(f"Speed Up learned nothing, because {failed[0]}.")
         ran.setdefault(_settings_of(prompt), set()).update(
             r["display_node"] for r in result["runs"]

@@ -30,7 +30,7 @@ async def _answer(request: "Request") -> "Response":
     if request.match_info["action"] == "curves":
         return web.json_response([_named_curve(part, pin) for part in parts for pin in part.pins])
     try:
-        for part in parts:
+        for part in (each for each in parts if each.pins):  # The others are only passed on.
             model_files.forget(part.weights)
     except OSError as error:
         return web.Response(status=500, text=f"Its file cannot be deleted ({error.strerror}).")

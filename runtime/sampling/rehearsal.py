@@ -66,8 +66,8 @@ class _StandInGuider:
     ) -> torch.Tensor:
         if len(self.sigmas) == self._most:
             raise CannotForecast(
-                f"the sampler makes over {self._most} evaluations, or chooses their number as "
-                "it goes. Use fewer steps, or another sampler"
+                f"the sampler chooses its steps as it goes, or runs the model over {self._most} "
+                "times. Use another sampler, or fewer steps"
             )
         sigma, one = sigmas.flatten()[0].cpu(), torch.ones(1, 1)
         scale = float(sigma + self.inner_model.model_sampling.noise_scaling(sigma, 0 * one, one))

@@ -16,7 +16,7 @@ from ....cache_backends.deciding.records import SKETCH_SIZE, Fingerprint
 from ...sampling.job import SamplingJob
 from ...sampling.plan import KEY
 
-COLUMNS, SIGNS, DEEPEST = 1024, 32, 12
+COLUMNS, SIGNS = 1024, 32
 # ControlNets and hooks get these settings after they are made.
 SET_LATER = (
     *("cond_hint_original", "strength", "timestep_percent_range", "previous_controlnet"),
@@ -46,15 +46,15 @@ def fingerprint_of(job: SamplingJob, target: float = 0.0) -> Fingerprint:
     return Fingerprint(exact=exact, sketch=tuple(float(f"{each:.4g}") for each in sketch))
 
 
-def _leaves(value: object, depth: int = 0) -> Iterator[str | torch.Tensor]:
+def _leaves(value: object, outer: tuple[object, ...] = ()) -> Iterator[str | torch.Tensor]:
     """Yields the settings in a value, and leaves out what its owner changes as it runs."""
     if isinstance(value, int | float):
         yield f"{value + 0.0:.6g}" if isinstance(value, float) or abs(value) < 1e6 else str(value)
     elif isinstance(value, str) or type(value) is torch.Tensor:
         yield value
-    elif depth < DEEPEST:
+    elif not any(value is each for each in outer):
         for each in _parts(value):
-            yield from _leaves(each, depth + 1)
+            yield from _leaves(each, (*outer, value))
 
 
 def _parts(value: object) -> list[object]:

@@ -223,9 +223,8 @@ class SpeedUpRun(MethodRun):
             return stored.with_runs(scores)
         is_sound = best.evaluations < self._settings.evaluations and not self._outcome.causes
         is_unscored = all(each.evaluations != best.evaluations for each in scores)
-        stored = stored.with_runs(
-            scores, [check.described(best)] if is_sound and is_unscored else []
-        )
+        is_telling = (is_sound and is_unscored) or check.first.has_started_over
+        stored = stored.with_runs(scores, [check.described(check.first)] if is_telling else [])
         usual = self._adviser.choice.evaluations if self._trial else check.first.evaluations
         decodes = self._adviser.rules.decodes if check.extra_evaluations else 0
         return stored.with_work(self._settings, usual, check.spent + decodes)

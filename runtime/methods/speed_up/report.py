@@ -135,12 +135,14 @@ def speed_up_report(
 
 def _work(outcome: Outcome, real: int, count: int) -> Note:
     """A sampler such as heun runs the model twice in a step."""
-    unit, extra = "steps" if count == outcome.steps else "model runs", outcome.extra_evaluations
-    text = f"computed {real} of {count} {unit}" if real < count else f"computed all {count} {unit}"
+    whole, extra = f"{count} steps", outcome.extra_evaluations
+    if count != outcome.steps:
+        whole = f"{count} model runs in your {outcome.steps} steps"
+    text = f"computed {real} of {whole}" if real < count else f"computed all {whole}"
     if outcome.was_sampled_again:
-        text += f", after {extra} on a fast picture that was not close enough"
+        text += f" for your picture, since a try with {extra} was not close enough"
     elif extra:
-        text += f", and {extra} more to check whether fewer would do"
+        text += f", plus {extra} on a separate picture to check whether fewer would do"
     if real + extra != count:
         text += f". That is {_against_plain(count / max(real + extra, 1))}"
     return Note(f"{text}.")
@@ -157,7 +159,7 @@ def _against_plain(ratio: float) -> str:
 def _closeness(outcome: Outcome, has_skipped: bool) -> list[Note]:
     notes, estimate, asked = [], outcome.estimate, f"{outcome.fidelity:g}"
     if outcome.is_repeat:
-        notes.append(Note("It sampled this seed the same way before."))
+        notes.append(Note("This repeats an earlier picture."))
     if not has_skipped or outcome.is_measured:  # Measure Fidelity says how close it is.
         return notes
     if outcome.failure or (estimate is not None and estimate < outcome.fidelity):
@@ -165,10 +167,8 @@ def _closeness(outcome: Outcome, has_skipped: bool) -> list[Note]:
         text = f"this picture is probably under your fidelity of {asked}, since {cause}."
         notes.append(Note(f"{text} Look at it, or sample it plainly.", is_warning=True))
     elif estimate is not None:
-        text = (
-            f"This picture's fidelity is probably about {estimate:.0f} dB; you asked for {asked}."
-        )
-        notes.append(Note(text))
+        notes.append(Note(f"This picture's fidelity is probably about {estimate:.0f} dB."))
+        notes.append(Note(f"You asked for {asked}, and higher is closer."))
     return notes
 
 
@@ -182,10 +182,11 @@ def _prospects(outcome: Outcome, adviser: Adviser) -> list[Note]:
         notes.append(Note("These steps are too few to skip any."))
     elif adviser.choice == adviser.plain and not adviser.advice().trial:
         best = max((point["tenth_percentile"] for point in speed_up_curve(adviser)), default=0)
-        text = f"It knows no faster way that keeps {asked} here, and will check now and then."
+        text = f"It knows no faster way that keeps {asked} with these settings."
+        text += " It will check now and then."
         if LEAST_USEFUL <= best < outcome.fidelity:
             text += f" Lower fidelity to {math.floor(best)} to go faster."
         notes.append(Note(text))
     if ratio := adviser.account.less_work():
-        notes.append(Note(f"All pictures on this model so far: {_against_plain(ratio)}."))
+        notes.append(Note(f"All pictures on this model, checks included: {_against_plain(ratio)}."))
     return notes

@@ -59,7 +59,7 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
     panel, entry = comfy.panel(NODE), comfy.queue()
     (first,), png = runs_of(entry), saved_png(server, entry)
     expect(panel).to_contain_text("computed 10 of 20 steps")
-    expect(panel).to_contain_text("on this model so far")
+    expect(panel).to_contain_text("on this model, checks included")
     expect(panel).not_to_contain_text("From other settings")
     expect(panel).to_contain_text("Export (API) takes along only what is in plan")
     node = ui_node(comfy.saved(), NODE)

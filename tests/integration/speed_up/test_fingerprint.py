@@ -15,13 +15,18 @@ from support.models import sample
 from support.speed_up import STEPS, VAE, report, sped_up, stored
 
 pytestmark = pytest.mark.older_comfyui
-REPEAT = "the same way before"
+REPEAT = "repeats an earlier picture"
 
 
 def with_control(strength=1.0, seed=0):
     control = patches.FixedControl()
     control.set_cond_hint(patches.seeded(1, 3, 8, 8, seed=seed), strength)
     return {"positive": random_text(1, control=control)}
+
+
+def with_two_controls(strength):
+    first, second = (with_control(each)["positive"][0][1]["control"] for each in (strength, 1.0))
+    return {"positive": random_text(1, control=second.set_previous_controlnet(first))}
 
 
 def in_range(end):
@@ -44,6 +49,7 @@ CHANGES = {
     "negative": lambda m, v: (m, {"negative": random_text(5 + v), "cfg": 2.0}),
     "hint": lambda m, v: (m, with_control(seed=v)),
     "control strength": lambda m, v: (m, with_control(0.5 + 0.02 * v)),
+    "earlier control": lambda m, v: (m, with_two_controls(0.5 + v)),
     "LoRA strength": lambda m, v: (patches.lora(m, 0.1 + 0.02 * v), {}),
     "mask": lambda m, v: (m, {"noise_mask": torch.ones(1, 1, 8, 8).triu(v)}),
     "option": lambda m, v: (

@@ -49,7 +49,7 @@ def test_the_first_queue_gives_the_half_run_and_every_seed_repeats(flux):
     assert cost(reports[-1]) < 0.5 and not any(each["warning"] for each in reports)
     decodes = sum(bool(each["extra_evaluations"]) for each in reports) / STEPS
     saved = len(reports) / (sum(map(cost, reports)) + decodes)
-    assert f"on this model so far: {saved:.1f}x less work" in made[-1].message
+    assert f"on this model, checks included: {saved:.1f}x less work" in made[-1].message
     for seed, first in enumerate(made):
         again = sample(sped_up(flux), STEPS, seed=seed)
         assert again.equals(first) and again.run["cache"]["extra_evaluations"] == 0
@@ -321,3 +321,8 @@ def test_beside_an_unknown_cache_it_claims_no_fidelity_and_says_why(settled):
     found = report(sped_up(model))
     assert "another node skips part of the model's work" in found["warnings"][-1]
     assert found["estimate"] is None and stored(settled).recent == before.recent
+
+
+def test_runs_that_start_over_are_not_paid_for_again_and_again(settled):
+    reports = queues(sped_up(roughened(settled, "3")), 10, first_seed=0)
+    assert cost(reports[0]) > 1 and sum(cost(each) - 1 for each in reports) < 1

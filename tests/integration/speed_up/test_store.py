@@ -94,7 +94,7 @@ def test_what_was_used_least_recently_is_dropped(settled, monkeypatch):
     first = sample(sped_up(settled), STEPS)
     for seed in range(1, 4):
         report(sped_up(settled), seed=seed)
-        assert "the same way before" in report(sped_up(settled))["message"]
+        assert "repeats an earlier picture" in report(sped_up(settled))["message"]
     assert len(stored(settled).pictures) == 2 and sample(sped_up(settled), STEPS).equals(first)
 
 
