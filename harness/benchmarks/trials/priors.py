@@ -8,12 +8,13 @@ import json
 import logging
 import random
 from dataclasses import asdict
+from statistics import fmean
 
 import numpy as np
 import torch
 
 from ....cache_backends.deciding.choosing import add_forecasts, observations
-from ....cache_backends.deciding.records import Score
+from ....cache_backends.deciding.records import FastKind, Score
 from ....cache_backends.deciding.regression import PRIORS_FILE, Design, Prior
 from ...console import say
 from ...host import find_host
@@ -22,14 +23,21 @@ from . import tables
 
 STORES_A_TABLE = 30
 WORKS, PICTURES, RUNS = 5, 4, 2  # A store has this many of each, for each one of the one before.
+MOST_DB = 45  # Beyond this, rounding to bytes flattens a curve, which no choice is about.
 PULL = 0.01  # It keeps a number that the tables say nothing of near its start.
+
+
+def _usual_db(pictures: list[tables.Recorded], kind: FastKind, budget: int) -> float:
+    return fmean(filter(None, (each.value(each.decoder, kind, budget) for each in pictures)))
 
 
 def _store(table: tables.Table, generator: random.Random) -> list[Score]:
     store = []
     for work in generator.sample(list(table), min(WORKS, len(table))):
-        for number, picture in enumerate(generator.sample(table[work], PICTURES)):
-            for kind, budget in generator.sample(picture.budgets(), min(RUNS, len(picture.rows))):
+        pictures = table[work]
+        for number, picture in enumerate(generator.sample(pictures, PICTURES)):
+            options = [each for each in picture.budgets() if _usual_db(pictures, *each) < MOST_DB]
+            for kind, budget in generator.sample(options, min(RUNS, len(options))):
                 store.append(picture.score(kind, budget, f"{work} {number}"))
     return store
 

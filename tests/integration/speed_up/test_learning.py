@@ -231,7 +231,7 @@ def test_a_patch_that_starts_in_mid_run_is_counted_and_stays_within_the_cost():
     guided = SkipLayerGuidanceDiT.execute(shared_model("flux"), 0.3, 0.1, 0.5, "1", "0", 0.0)[0]
     plain, made = sample(guided, 20), [sample(sped_up(guided), 20, seed=s) for s in range(7)]
     assert all(each.blocks <= 1.5 * plain.blocks for each in made)
-    assert made[3].blocks == made[3].run["blocks_run"] < 0.6 * plain.blocks
+    assert made[3].blocks == made[3].run["blocks_run"] < 0.5 * plain.blocks
 
 
 def test_a_prompt_on_a_short_range_is_never_skipped():
