@@ -20,21 +20,23 @@ class Rules:
     share_under: float = 0.06
     draft_db: float = 22.0  # Above this fidelity, pictures must also keep `least_detail`.
     least_detail: float = 0.9
-    least_for_half: int = 18  # From this many evaluations on, the first reference is a half run.
-    half_db: float = 30.0  # That holds up to this fidelity.
+    least_for_half: int = 18  # From this many evaluations on, a half run can be the reference.
+    half_db: float = 30.0  # Up to this fidelity, it is so before anything is known.
     first_scores: int = (
         2  # Checks are due until this many of its own scores count, the half run's among them.
     )
     # A check is also due while half the margin would allow this share of today's evaluations.
     hope_if_plain: float = 0.8
     hope_if_fast: float = 0.6
+    # Where the account cannot pay and it takes over this share, a half run is the reference.
+    slow_share: float = 0.55
     rare_share: float = (
         0.03  # Otherwise a check is due once it is this share of the unchecked work.
     )
     savings_share: float = 0.5  # Checks may spend one plain run, and this share of the savings.
     decodes: float = 1.0  # A check's two decodes count as this many evaluations.
     dearest_picture: float = 1.5  # No picture takes more than this many plain runs.
-    own_scores: int = 4  # With this many near scores of its own, it leaves all others aside.
+    enough_scores: int = 8  # With this many near scores, it needs no plan and no half run.
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ class Adviser:
 
     def advice(self) -> Advice:
         rules, account, count = self.rules, self.account, self.settings.evaluations
+        half = self._check_by_half_run()
         if not account.plain and count >= rules.least_for_half:
-            return self._first_advice()
+            # A model's first picture is never slower than a plain one.
+            is_blind = not self.known and self.fidelity <= rules.half_db
+            return half if half and is_blind else Advice(self.choice)
         if account.checks - account.saved > account.largest + rules.rare_share * account.plain:
             return Advice(self.plain)  # Runs that had to start over have overdrawn the account.
         whole = self._check(count * rules.dearest_picture)
@@ -70,6 +75,10 @@ class Adviser:
         is_in_doubt = self._hope.evaluations <= share * self.choice.evaluations
         if is_in_doubt and paid and whole and paid.trial == whole.trial:
             return paid
+        is_slow = self.choice.evaluations > rules.slow_share * count
+        has_few = self.known and len(near(self.settings, self.scores)) < rules.enough_scores
+        if half and is_slow and has_few and self._hope.evaluations <= half.first.evaluations:
+            return half
         if whole and self._cost(whole) <= rules.rare_share * account.unchecked / self._size:
             return whole
         return Advice(self.choice)
@@ -95,14 +104,15 @@ class Adviser:
             return None
         return estimates([*self.known, *self.recent], [finished])[0].median
 
-    def _first_advice(self) -> Advice:
-        """A model's first picture is never slower than a plain one."""
+    def _check_by_half_run(self) -> Advice | None:
+        """It takes less than a plain run. A trial near its own budget would share its errors."""
         settings, count = self.settings, self.settings.evaluations
+        trial = min(self._hope.evaluations, count * 3 // 8) if self.known else count // 4
         can_forecast = not (settings.adds_noise or settings.magnifies_misses)
-        if self.known or not can_forecast or self.fidelity > self.rules.half_db:
-            return Advice(self.choice)
-        half, quarter = (Recipe(kind="default", evaluations=count // n) for n in (2, 4))
-        return Advice(half, quarter, count) if count // 4 >= self.least else Advice(self.plain)
+        if not can_forecast or count < self.rules.least_for_half or trial < self.least:
+            return None
+        half, faster = (Recipe(kind="default", evaluations=n) for n in (count // 2, trial))
+        return Advice(half, faster, count)
 
     def _check(self, most: float) -> Advice | None:
         """The trial is the run that it hopes for, or the nearest that fits into `most`."""
@@ -145,7 +155,7 @@ class Adviser:
         own = [each for each in stored if not each.against_half]
         others = dict.fromkeys((*comparable(self.carried, self.settings), *stored))
         doubtful = [each for each in others if each not in own]
-        if not doubtful or len(near(self.settings, own)) >= self.rules.own_scores:
+        if not doubtful or len(near(self.settings, own)) >= self.rules.enough_scores:
             return own
         return own if falls_short(own, doubtful) else [*doubtful, *own]
 

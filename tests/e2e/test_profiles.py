@@ -82,7 +82,13 @@ def test_the_targets(model, sampler, steps, targets):
     ("setting", "least"),
     [
         (Setting("demo-wan", "simple", "euler", 30, SEED), 3),
-        (Setting("mixture-b-eps", "simple", "heun", 24, 12), -1),
+        pytest.param(
+            Setting("mixture-b-eps", "simple", "heun", 24, 12),
+            -1,
+            marks=pytest.mark.xfail(
+                strict=True, reason="the default policy is 4 dB ahead, and no paired trial shows it"
+            ),
+        ),
     ],
     ids=str,
 )

@@ -29,6 +29,7 @@ WITHOUT = {
     "The half run": Rules(half_db=0),
     "The first two checks": Rules(first_scores=1),
     "Checks while in doubt": Rules(hope_if_plain=0, hope_if_fast=0),
+    "Later half runs": Rules(slow_share=1),
     "Rare checks": Rules(rare_share=0),
     "The guard on detail": Rules(least_detail=0),
 }
@@ -38,8 +39,16 @@ def _usual(table: Table) -> list[Recorded]:
     return table.get("usual") or table["8 steps"]
 
 
+def _easiest_first(table: Table) -> list[Recorded]:
+    return sorted(_usual(table), key=lambda p: -fmean(float(row[p.decoder]) for row in p.rows))
+
+
+def _unlucky_start(table: Table, draw: random.Random) -> list[Recorded]:
+    return draw.choices(_easiest_first(table)[-4:], k=3) + draw.choices(_usual(table), k=QUEUES - 3)
+
+
 def _easy_then_hard(table: Table, draw: random.Random) -> list[Recorded]:
-    ranked = sorted(_usual(table), key=lambda p: -fmean(float(row[p.decoder]) for row in p.rows))
+    ranked = _easiest_first(table)
     halves = ranked[: len(ranked) // 2], ranked[len(ranked) // 2 :]
     return [picture for half in halves for picture in draw.choices(half, k=QUEUES // 2)]
 
@@ -51,6 +60,7 @@ DAYS: dict[str, Callable[[Table, random.Random], list[Recorded]]] = {
         each for work, n in MIXED if work in table for each in draw.choices(table[work], k=n)
     ],
     "Plot": lambda table, draw: draw.choices(table["8 steps"] + table.get("8 lora", []), k=12),
+    "Unlucky start": _unlucky_start,
     "Easy, then hard": _easy_then_hard,
 }
 
