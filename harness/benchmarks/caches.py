@@ -3,7 +3,8 @@
 import logging
 import time
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import comfy.model_management
 import torch
@@ -13,6 +14,7 @@ from ...cache_backends.cache_dit import CacheDiTConfig
 from ...cache_backends.teacache import TeaCacheConfig
 from ...nodes.auto_cache import ApplyAutoCache
 from ...nodes.learn_profile import LearnProfile
+from ...nodes.speed_up import SpeedUp
 from ...runtime.devices import Clock, name_of
 from ...runtime.methods.auto_cache import AutoCacheMethod
 from ...runtime.methods.cache import with_cache
@@ -30,6 +32,7 @@ from .stopwatch import Sampling, sampling_of, speedups
 STEPS = 12
 AUTO_2, PROFILE_4 = "Auto Cache, 2", "Auto Cache with a profile, 4"
 MOST_PLANNING_SECONDS, PLANNED_STEPS = 1.0, 50
+REAL_STEPS, MOST_OWN_SECONDS = 28, 1.0
 LEAST_EFFICIENCY, LEAST_FOR_AUTO = 0.92, 0.95
 MOST_OVERHEAD = {"timing": 0.01, "TeaCache, never hits": 0.02, "Cache-DiT, never hits": 0.02}
 
@@ -53,6 +56,28 @@ def _planning_row() -> Row:
     planning, name = seconds[0] - seconds[1], f"Choosing half of {PLANNED_STEPS} evaluations"
     met = planning < MOST_PLANNING_SECONDS
     return ["Any", name, "", f"{planning:.2f} s", f"under {MOST_PLANNING_SECONDS:g} s", met]
+
+
+def _real_size_row(name: str, network: torch.nn.Module, shape: tuple[int, ...]) -> Row:
+    """Times all of Speed Up's own work for a picture, beside a model that takes next to none."""
+    model, latent, seconds = loaded(network), torch.zeros(shape), []
+    model.set_model_unet_function_wrapper(lambda _, call: call["input"] * (1 - call["timestep"]))
+    decoder = SimpleNamespace(decode=lambda x: x[:, :3].movedim(1, -1).sigmoid())
+    with temporary_folders():
+        sped_up = SpeedUp.execute(model, cast(Any, decoder))[0]
+        for seed, each in enumerate((sped_up, sped_up, model, sped_up)):
+            started = time.perf_counter()
+            sample(each, latent, REAL_STEPS, seed=seed)
+            seconds.append(time.perf_counter() - started)
+    own, variant = seconds[-1] - seconds[-2], f"Speed Up's own time in {REAL_STEPS} steps"
+    return [
+        name,
+        variant,
+        "",
+        f"{own:.2f} s",
+        f"under {MOST_OWN_SECONDS:g} s",
+        own < MOST_OWN_SECONDS,
+    ]
 
 
 def _variants(model: Any, latent: torch.Tensor) -> dict[str, Any]:
@@ -120,6 +145,9 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
         for name, run in runs.items():
             rows.append([family, *_row(name, measured[name], run)])
     rows.append(_planning_row())
+    flux, wan = architectures.flux(double=1, single=1), architectures.wan()
+    rows.append(_real_size_row("FLUX's latent at 1024 px", flux, (1, 16, 128, 128)))
+    rows.append(_real_size_row("Wan's latent at 480p", wan, (1, 16, 21, 60, 104)))
     return print_targets(
         ["Model", "Variant", "Blocks run", "Measured", "Target", "Met"],
         rows,

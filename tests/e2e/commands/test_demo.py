@@ -93,13 +93,21 @@ def test_the_table_and_the_picture(comparisons):
 
 
 @pytest.mark.usefixtures("pretrained")
-def test_speed_up_learns_the_real_weights_and_beats_its_rivals(server, tmp_path):
+@pytest.mark.parametrize(
+    ("fidelity", "steps", "queues"),
+    [(20, 18, 2), pytest.param(25, 28, 6, marks=pytest.mark.thorough)],
+)
+def test_speed_up_learns_the_real_weights_and_beats_its_rivals(
+    server, tmp_path, fidelity, steps, queues
+):
+    """The second case is the demo's own."""
     small = (
         "EmptySD3LatentImage.batch_size=1",
-        "KSampler.steps=20",
+        f"KSampler.steps={steps}",
+        f"SlipstreamSpeedUp.fidelity={fidelity}",
     )
     real = compare_case(
-        server.client, replace(REAL_CASES[0], overrides=small, queues=3), tmp_path, 1
+        server.client, replace(REAL_CASES[0], overrides=small, queues=queues), tmp_path, 1
     )
     assert [queue.report["state"] for queue in real.first[:2]] == ["learning"] * 2
     assert real.uncached.frames.shape == (1, 128, 128, 3)
