@@ -111,10 +111,12 @@ def test_every_template_opens_from_the_browser(comfy, server, thorough):
 
 def test_the_chart_fills_in_and_agrees_with_the_report(comfy, demo):
     def step_by_step():
-        for done in range(1, 8):
-            (comfy.server.folder / "output" / "go on").touch()
-            if done < 7:
-                expect(comfy.panel(REPORT).locator("[data-state]")).to_have_count(done)
+        """A step is known to have ended only when the next one calls back."""
+        (folder := comfy.server.folder / "output").mkdir(exist_ok=True)
+        for calls in range(2, 8):
+            (folder / "calls").write_text("." * calls)
+            if calls < 7:
+                expect(comfy.panel(REPORT).locator("[data-state]")).to_have_count(calls - 1)
 
     comfy.load(demo("flux_cache_dit", 28))
     comfy.insert("WaitInEachCall", "KSampler")

@@ -134,13 +134,22 @@ class WaitInEachCall(Node):
     def INPUT_TYPES(cls):
         return {"required": {"model": ("MODEL",), "calls": ("INT", {"default": 7})}}
 
+    @classmethod
+    def IS_CHANGED(cls, **_):
+        return 0
+
     def run(self, model, calls):
         def waiting(apply, call):
-            if next(made) < calls:
-                WaitForFile().run(None)
+            """The file has a character for each call that may run. No failed test holds it long."""
+            number, deadline = next(made), time.monotonic() + 20
+            while number < calls and time.monotonic() < deadline:
+                if file.exists() and len(file.read_text()) > number:
+                    break
+                time.sleep(0.02)
             return apply(call["input"], call["timestep"], **call["c"])
 
         model, made = model.clone(), count()
+        file = Path(folder_paths.get_output_directory(), "calls")
         model.set_model_unet_function_wrapper(waiting)
         return (model,)
 
