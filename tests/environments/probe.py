@@ -42,7 +42,7 @@ def cache(node, **inputs):
 
 
 def encode_cache():
-    vae = importlib.import_module(f"{pack.name}.harness.benchmarks.encoders").image_vae(32, 1)
+    vae = importlib.import_module(f"{pack.name}.harness.demo.standins.encoders").image_vae(32, 1)
     pixels, cached = torch.rand(1, 32, 32, 3), execute("EncodeCache", vae)
     assert torch.equal(cached.encode(pixels), cached.encode(pixels))
 

@@ -319,7 +319,10 @@ def test_learning_draws_the_fidelity_to_expect(comfy, demo):
     (run,) = runs_of(comfy.queue())
     points = run["learning"]["expected"]
     expect(comfy.panel(learn).locator("circle")).to_have_count(len(points))
-    dots = [dot.bounding_box() for dot in comfy.panel(learn).locator("circle").all()]
+    dots = comfy.panel(learn).evaluate(  # The page may draw the curve anew between two calls.
+        """(panel) => [...panel.querySelectorAll("circle")]
+            .map((dot) => dot.getBoundingClientRect().toJSON())"""
+    )
     assert len(dots) > 1
     assert [dot["x"] for dot in dots] == sorted(dot["x"] for dot in dots)
     assert (dots[0]["y"] < dots[-1]["y"]) == (

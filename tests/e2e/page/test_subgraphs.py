@@ -33,7 +33,7 @@ def test_one_click_and_a_few_queues(comfy, server, name, samplers):
     load_on_demo_models(comfy, name)
     comfy.speed_up()
     report, entry = comfy.panel(REPORT), comfy.queue()
-    expect(report).to_contain_text("Checking a faster run")
+    expect(report).to_contain_text("to check whether fewer would do")
     expect(report).to_contain_text("learning or measuring")
     assert_stages_add_up(report, entry)
     for _ in range(6):
