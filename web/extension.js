@@ -125,6 +125,19 @@ function keepTypedValues(node) {
   for (const { options } of node.widgets ?? []) if (options?.round && options.precision) Object.assign(options, { round: 0, precision: options.precision + 1 });
 }
 
+// After a reload in mid-run, steps arrive before `setup`, and the page logs an error for an event that nobody hears.
+listen("execution_start", () => {});
+listen("slipstream.stages", (queue, stages) => (queue.stages = stages));
+listen("slipstream.steps", deliver(addSteps));
+listen("slipstream.run", showRun);
+listen("slipstream.run", refreshProfiles, ({ run }) => run.learning);
+listen("slipstream.encode", deliver(setTally));
+listen("slipstream.activity", (queue, { node, text }) => (resultIn(queue, node).activity = text));
+listen("executed", showOutput, ({ output }) => output?.slipstream_report || output?.slipstream_note || output?.slipstream_warning);
+listen("execution_success", finish);
+listen("execution_error", fail);
+listen("execution_interrupted", (queue) => stop(queue, "This queue was cancelled before the end."));
+
 app.registerExtension({
   name: "slipstream",
   commands: [COMMAND],
@@ -134,17 +147,6 @@ app.registerExtension({
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
     api.addEventListener("promptQueueing", noteQueueing);
     app.canvas.canvas.addEventListener("subgraph-opened", noteEntering);
-    listen("execution_start", () => {});
-    listen("slipstream.stages", (queue, stages) => (queue.stages = stages));
-    listen("slipstream.steps", deliver(addSteps));
-    listen("slipstream.run", showRun);
-    listen("slipstream.run", refreshProfiles, ({ run }) => run.learning);
-    listen("slipstream.encode", deliver(setTally));
-    listen("slipstream.activity", (queue, { node, text }) => (resultIn(queue, node).activity = text));
-    listen("executed", showOutput, ({ output }) => output?.slipstream_report || output?.slipstream_note || output?.slipstream_warning);
-    listen("execution_success", finish);
-    listen("execution_error", fail);
-    listen("execution_interrupted", (queue) => stop(queue, "This queue was cancelled before the end."));
     api.addEventListener("reconnecting", () => {
       handled = handled.then(() => {
         if (latestQueue && !latestQueue.hasEnded) latestQueue.stopped = LOST;

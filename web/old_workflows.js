@@ -19,11 +19,12 @@ const feedsWidget = (node, slot) => node?.subgraph?.inputs[slot]?.getLinks().som
 /** A primitive or a subgraph's node has no widget for a missing node, and would drop the file's values. */
 function holdValues() {
   for (const node of allPaths().map((path) => path.at(-1))) {
-    const names = node.type === "PrimitiveNode" && !node.widgets?.length ? [0, 1] : node.subgraph?.inputs.filter((_, slot) => feedsWidget(node, slot)).map(({ name }) => name);
-    if (!node.widgets_values || held.has(node) || !(names?.length > (node.widgets?.length ?? 0))) continue;
-    held.set(node, names.map((name, index) => [name, node.widgets_values[index]]).filter(([, value]) => value != null));
+    const names = () => (node.subgraph ? node.subgraph.inputs.filter((_, slot) => feedsWidget(node, slot)).map(({ name }) => name) : [0, 1]);
+    const lacksWidgets = node.subgraph ? names().length > node.widgets.length : node.type === "PrimitiveNode" && !node.widgets?.length;
+    if (!node.widgets_values || held.has(node) || !lacksWidgets) continue;
+    held.set(node, new Map(names().map((name, index) => [name, node.widgets_values[index]])));
     const { serialize } = node;
-    node.serialize = () => ({ ...serialize.call(node), ...(held.has(node) && { widgets_values: node.widgets_values }) });
+    node.serialize = () => ({ ...serialize.call(node), ...(held.has(node) && { widgets_values: names().map((name) => held.get(node).get(name)) }) });
   }
 }
 
@@ -31,9 +32,10 @@ function restoreValues() {
   if (waiting.size) return;
   const paths = allPaths().filter((path) => held.has(path.at(-1)));
   for (const node of paths.map((path) => path.at(-1)).sort((a, b) => !a.subgraph - !b.subgraph)) {
-    if (node.subgraph) node.configure(node.serialize());
-    else node.onAfterGraphConfigured();
-    for (const [name, value] of held.get(node)) Object.assign(node.widgets?.find((widget, index) => [widget.name, index].includes(name)) ?? {}, { value });
+    if (!node.subgraph) node.onAfterGraphConfigured();
+    else if (node.rebuildInputWidgetBindings) node.rebuildInputWidgetBindings();
+    else node.configure(node.serialize());
+    for (const [index, widget] of (node.widgets ?? []).entries()) widget.value = held.get(node).get(node.subgraph ? widget.name : index) ?? widget.value;
     node.applyToGraph?.(); // A queue that waits has done this for each primitive already.
     const fed = node.subgraph ? allPaths(node.subgraph).map((path) => path.at(-1)) : node.getOutputNodes(0);
     if (!fed?.some((each) => answers.has(each))) held.delete(node);
@@ -69,11 +71,17 @@ function complete(node, oldType, { inputs, note }, links) {
   else node.title += ` (was ${oldType}. ${note})`;
 }
 
+/** Lists where each of a node's links begins. Newer front ends reorder a subgraph's inputs as links change. */
+function linksInto(node) {
+  const links = node.inputs.map(({ name }, slot) => [name, linkInto(node, slot)]).filter(([, link]) => link);
+  return links.map(([name, { id, originIsIoNode, origin_id, origin_slot }]) => [name, { id, originIsIoNode, origin_id, origin_slot, edge: originIsIoNode ? node.graph.inputs[origin_slot] : null }]);
+}
+
 /** Takes a node's links off, and returns where each began. */
 function unlinked(node) {
-  const entries = node.inputs.map(({ name }, slot) => [name, linkInto(node, slot), slot]).filter(([, link]) => link);
-  for (const [, , slot] of entries) node.disconnectInput(slot);
-  return Object.fromEntries(entries);
+  const links = linksInto(node);
+  for (const [name] of links) node.disconnectInput(slotOf(node, name));
+  return Object.fromEntries(links);
 }
 
 /** Replace Node makes the new node inside a change for Undo, and then gives it the old node's id. */
@@ -82,7 +90,7 @@ export async function completeIfReplacement(node, redraw) {
   const olds = tracker?.changeCount ? allPaths().map((path) => path.at(-1)).filter((each) => answers.has(each)) : [];
   if (!olds.length) return;
   // Newer front ends take the old node's graph and links away.
-  const before = olds.map((old) => ({ old, graph: old.graph, links: old.inputs.map(({ name }, slot) => [name, linkInto(old, slot)]).filter(([, link]) => link) }));
+  const before = olds.map((old) => ({ old, graph: old.graph, links: linksInto(old) }));
   tracker.beforeChange(); // Undo then takes back both halves at once.
   try {
     await null; // Replace Node ends first.
@@ -117,10 +125,10 @@ function completeWhenAnswered(node, old, links, redraw) {
 /** The links that Replace Node did not move still name the node's id, so only their start lets go. */
 function leftBehind({ graph, inputs }, links) {
   const entries = links.filter(([, link]) => link.id != null && !inputs.some((input) => input.link === link.id));
-  for (const [, link] of entries.filter(([, { id }]) => graph.getLink(id))) {
-    const ids = link.originIsIoNode ? graph.inputs[link.origin_slot].linkIds : graph.getNodeById(link.origin_id).outputs[link.origin_slot].links;
-    ids.splice(ids.indexOf(link.id), 1);
-    graph.links.delete(link.id);
+  for (const [, { id, edge, origin_id, origin_slot }] of entries) {
+    const ids = edge?.linkIds ?? graph.getNodeById(origin_id).outputs[origin_slot].links;
+    if (ids?.includes(id)) ids.splice(ids.indexOf(id), 1);
+    if (graph.getLink(id)) graph.links.delete(id);
   }
   return Object.fromEntries(entries);
 }

@@ -20,9 +20,9 @@ export async function asOneChange(edit) {
 
 export const slotOf = (node, name) => node.inputs.findIndex((input) => input.name === name);
 
-/** Connects an input to where another link of the same graph starts. */
-export function feed({ originIsIoNode, origin_id, origin_slot }, node, slot) {
-  if (originIsIoNode) node.graph.inputs[origin_slot].connect(node.inputs[slot], node);
+/** Connects an input to where another link of the same graph starts. `edge` is the subgraph's input that it began at. */
+export function feed({ originIsIoNode, origin_id, origin_slot, edge }, node, slot) {
+  if (originIsIoNode) (edge ?? node.graph.inputs[origin_slot]).connect(node.inputs[slot], node);
   else node.graph.getNodeById(origin_id).connect(origin_slot, node, slot);
 }
 

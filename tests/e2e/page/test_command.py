@@ -44,6 +44,7 @@ def queued(comfy):
     """Under Nodes 2.0, Painter uploads its mask under a new name whenever a workflow loads."""
     prompt = comfy.prompt()
     for node in prompt.values():
+        node["inputs"].pop("video-preview", None)  # Newer front ends add it when it has loaded.
         if node["class_type"] == "Painter":
             del node["inputs"]["mask"]
     return prompt
@@ -180,8 +181,8 @@ TWO_BRANCHES = """() => {
     const first = app.graph.convertToSubgraph(new Set([find("KSampler")])).node;
     const [second, choice] = [add(first.type), add("ComfySwitchNode")];
     first.inputs.forEach((input, slot) => {
-        const link = first.getInputNode(slot) && app.graph.getLink(input.link);
-        if (link) first.getInputNode(slot).connect(link.origin_slot, second, slot);
+        const link = app.graph.getLink(input.link);
+        if (link) app.graph.getNodeById(link.origin_id).connect(link.origin_slot, second, slot);
     });
     first.connect(0, choice, "on_false");
     second.connect(0, choice, "on_true");

@@ -63,6 +63,12 @@ def test_nodes_are_found_by_search_and_have_help(comfy, server):
         assert page.text.startswith(f"# {node['display_name']}\n")
 
 
+# Newer front ends first offer to download the template's models.
+HAS_OPENED = """(name) => { [...document.querySelectorAll("button")]
+    .find((button) => button.innerText === "Just open")?.click();
+    return app.extensionManager.workflow.activeWorkflow.filename.startsWith(name) }"""
+
+
 @pytest.mark.classic_is_enough
 def test_every_template_opens_from_the_browser(comfy, server, thorough):
     assert sorted(FILES.values()) == sorted(path.stem for path in WORKFLOWS.glob("*.json"))
@@ -86,11 +92,8 @@ def test_every_template_opens_from_the_browser(comfy, server, thorough):
             if index:
                 browse()
             dialog.get_by_test_id(f"template-workflow-{title}").click()
+            comfy.page.wait_for_function(HAS_OPENED, arg=title)
             expect(dialog).to_have_count(0)
-            comfy.page.wait_for_function(
-                "(name) => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)",
-                arg=title,
-            )
         else:  # The dialog takes seconds to open, so this fetches what its card would.
             comfy.load(server.client.get(f"/api/workflow_templates/slipstream/{title}.json"))
         # The page and comfy-cli must read the same values from the file.

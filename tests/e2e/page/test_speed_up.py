@@ -77,7 +77,7 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
     forget("Cancel")
     with comfy.page.route("**/forget", lambda route: route.fulfill(status=500, body="It is down")):
         forget("Confirm")
-        expect(comfy.page.get_by_text("It is down")).to_be_visible()
+        expect(comfy.page.get_by_text("It is down", exact=True)).to_be_visible()
     comfy.errors[:] = [error for error in comfy.errors if "500" not in error]
     assert list(store.glob("*.json")) and ui_node(comfy.saved(), NODE)["widgets_values"][1]
     forget("Confirm")
@@ -96,8 +96,9 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
 ADD_A_SECOND_STAGE = """() => { const find = (type) => app.graph.findNodesByType(type)[0];
     const [first, second] = [find("KSampler"), LiteGraph.createNode("KSampler")];
     app.graph.add(Object.assign(second, { title: "Second" }));
-    for (const slot of [0, 1, 2]) first.getInputNode(slot).connect(0, second, slot);
-    first.connect(0, second, 3);
+    for (const name of ["model", "positive", "negative"])
+        first.getInputNode(first.findInputSlot(name)).connect(0, second, name);
+    first.connect(0, second, "latent_image");
     for (const type of ["VAEDecode", "SlipstreamTimingReport"]) second.connect(0, find(type), 0);
     first.widgets.forEach(({ value }, index) => (second.widgets[index].value = value));
     second.widgets[2].value = 12;

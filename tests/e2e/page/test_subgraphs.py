@@ -89,8 +89,8 @@ def test_a_node_with_no_widgets_and_a_switch_of_tabs_leave_a_result_fresh(comfy,
         """() => { const sampler = app.graph.findNodesByType("KSampler")[0];
             const added = LiteGraph.createNode("ConditioningZeroOut");
             app.graph.add(added);
-            sampler.getInputNode(2).connect(0, added, 0);
-            added.connect(0, sampler, 2) }"""
+            sampler.getInputNode(sampler.findInputSlot("negative")).connect(0, added, 0);
+            added.connect(0, sampler, "negative") }"""
     )
     comfy.queue()
     comfy.switch_to(other)
