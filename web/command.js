@@ -106,8 +106,9 @@ async function edit(only) {
     const made = new Map();
     showFidelity(done.flatMap((task) => (task.turn_on ? [] : [insert(prompt, task, made)])).filter((path) => path.length > 1));
     for (const { id, report } of done) if (report) wire(pathOf(report[0]), report[1], [addBeside(pathOf(id)[0], "SlipstreamTimingReport")], 0);
+    // Nodes 2.0 resizes nodes as they come into view, which must be part of this change.
+    bringIntoView(app.canvas.graph.nodes.filter((node) => !before.has(node)));
   });
-  bringIntoView(app.canvas.graph.nodes.filter((node) => !before.has(node)));
   tell(done, [...tasks.filter(({ why }) => why), ...samplersThatAreOff(prompt, only)]);
 }
 

@@ -17,6 +17,7 @@ from slipstream.harness.demo.picture import side_by_side
 from slipstream.harness.demo.standins import words
 from slipstream.harness.demo.swap import MODELS
 from slipstream.harness.host import PACK_ROOT
+from support.graphs import empty_store
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +102,7 @@ def test_speed_up_learns_the_real_weights_and_beats_its_rivals(
     server, tmp_path, fidelity, steps, queues
 ):
     """The second case is the demo's own."""
+    empty_store(server)
     small = (
         "EmptySD3LatentImage.batch_size=1",
         f"KSampler.steps={steps}",

@@ -87,7 +87,11 @@ def test_a_picture_travels_and_the_node_shows_its_curve_and_forgets(comfy, serve
     as_another_machine(server)
     drop(comfy, png, "b")
     comfy.look_at(NODE)
-    expect(comfy.panel(NODE).locator("circle")).to_have_count(len(first["cache"]["expected"]))
+    # A plan holds the scores but not the unchecked runs, so its curve may differ by a point.
+    plan = first["cache"]["carried_plan"]
+    (points,) = server.client.request("POST", "/slipstream/speed_up/curves", data=plan).json()
+    assert abs(len(points) - len(first["cache"]["expected"])) <= 1 < len(points)
+    expect(comfy.panel(NODE).locator("circle")).to_have_count(len(points))
     entry = comfy.queue()
     assert runs_of(entry)[0]["cache"]["state"] == "carried"
     assert pixels(saved_png(server, entry)) == pixels(png)
