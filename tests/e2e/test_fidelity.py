@@ -29,6 +29,7 @@ DETERMINISTIC = [
     *("deis", "res_multistep", "gradient_estimation", "exp_heun_2_x0", "ddim", "uni_pc"),
     "uni_pc_bh2",
 ]
+FIRST_GAP = "36 dB at 2x: at 32 px the first gap is long, and the answer at sigma 157 is noisy"
 
 
 @pytest.mark.usefixtures("pretrained")
@@ -41,7 +42,11 @@ DETERMINISTIC = [
         pytest.param(
             "cifar10-flow", "euler", 28, {2: 45, 3: 37, 4: 31}, marks=pytest.mark.thorough
         ),
-        pytest.param("cifar10-eps", "euler", 28, {2: 46, 3: 36, 4: 27}, marks=pytest.mark.thorough),
+        pytest.param(
+            *("cifar10-eps", "euler", 28, {2: 46, 3: 36, 4: 27}),
+            marks=[pytest.mark.thorough, pytest.mark.xfail(strict=True, reason=FIRST_GAP)],
+        ),
+        pytest.param("large-eps", "euler", 28, {2: 46, 3: 36, 4: 27}, marks=pytest.mark.thorough),
         pytest.param("cifar10-flow", "res_multistep", 20, {2: 35.5}, marks=pytest.mark.thorough),
     ],
 )
