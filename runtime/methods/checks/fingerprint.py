@@ -28,7 +28,7 @@ def fingerprint_of(job: SamplingJob, target: float = 0.0) -> Fingerprint:
     """`target` is the dB that the run must keep."""
     guider, schedule = job.guider, job.rehearsal.schedule
     given = [
-        [job.latent_image, job.mask, guider.original_conds],
+        [job.latent_image, None if job.mask is None else job.mask.cpu(), guider.original_conds],
         [job.schedule.sampler, job.sampler, job.seed, tuple(job.noise.shape), target],
         [f"{sigma:.3g}" for sigma in (*schedule.sigmas, job.schedule.sigmas[-1])],
         [type(guider).__name__, [v for v in vars(guider).values() if isinstance(v, int | float)]],

@@ -21,7 +21,8 @@ def rows(path):
 @pytest.mark.devices("second", "cuda")
 @pytest.mark.usefixtures("pretrained")
 @pytest.mark.second_device
-def test_the_main_job_runs_on_the_device(tmp_path, monkeypatch):
+def test_the_main_job_runs_on_the_device(tmp_path, monkeypatch, caplog):
+    caplog.set_level("NOTSET", "slipstream")  # The command quiets the log, and this restores it.
     monkeypatch.setattr(speed, "STEPS", 18)
     monkeypatch.setattr(speed, "LEARNING_QUEUES", 1)
     monkeypatch.setattr(speed, "FULL_SIZE_BYTES", 1e15)
