@@ -23,7 +23,12 @@ class Rules:
     least_for_half: int = 18  # From this many evaluations on, a half run can be the reference.
     half_db: float = 30.0  # Up to this fidelity, it is so before anything is known.
     first_scores: int = 2  # Checks are due until this many of its own scores count.
-    slow_share: float = 0.55  # Where it takes over this share, a half run may be the reference.
+    # A check is also due while half the margin would allow this share of today's evaluations.
+    # The replay's few pictures show no gain by this. Real ones with a very low score do.
+    hope_if_plain: float = 0.8
+    hope_if_fast: float = 0.6
+    # Where the account cannot pay and it takes over this share, a half run is the reference.
+    slow_share: float = 0.55
     rare_share: float = 0.03  # Otherwise a check is due once it is this share of unchecked work.
     savings_share: float = 0.5  # Checks may spend one plain run, and this share of the savings.
     decodes: float = 1.0  # A check's two decodes count as this many evaluations.
@@ -59,14 +64,18 @@ class Adviser:
             return half if half and is_blind else Advice(self.choice)
         if account.checks - account.saved > account.largest + rules.rare_share * account.plain:
             return Advice(self.plain)  # Runs that had to start over have overdrawn the account.
+        whole = self._check(count * rules.dearest_picture)
         paid = self._check(self.affordable(self.choice.evaluations))
         if paid and len(set(self.known) & set(self.scores)) < rules.first_scores:
+            return paid
+        share = rules.hope_if_plain if self.choice == self.plain else rules.hope_if_fast
+        is_in_doubt = self._hope.evaluations <= share * self.choice.evaluations
+        if is_in_doubt and paid and whole and paid.trial == whole.trial:
             return paid
         is_slow = self.choice.evaluations > rules.slow_share * count
         has_few = self.known and len(near(self.settings, self.scores)) < rules.enough_scores
         if half and is_slow and has_few and self._hope.evaluations <= half.first.evaluations:
             return half
-        whole = self._check(count * rules.dearest_picture)
         if whole and self._cost(whole) <= rules.rare_share * account.unchecked / self._size:
             return whole
         return Advice(self.choice)

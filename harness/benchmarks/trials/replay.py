@@ -28,6 +28,7 @@ MIXED = (
 WITHOUT = {
     "The half run": Rules(half_db=0),
     "The first two checks": Rules(first_scores=1),
+    "Checks while in doubt": Rules(hope_if_plain=0, hope_if_fast=0),
     "Later half runs": Rules(slow_share=1),
     "Rare checks": Rules(rare_share=0),
     "The guard on detail": Rules(least_detail=0),
