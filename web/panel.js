@@ -14,7 +14,7 @@ import { wipe } from "./wipe.js";
 import { duration } from "./wording.js";
 
 // A new node has room for its result. After that only the user sizes it, and what does not fit scrolls.
-const ROOM = { report: [520, 520], chart: [460, 290], fidelity: [460, 430], learning: [460, 330], [SPEED_UP]: [460, 390], other: [380, 150] };
+const ROOM = { report: [520, 520], chart: [460, 290], fidelity: [460, 430], learning: [460, 330], [SPEED_UP]: [460, 350], other: [380, 150] };
 const LEAST_HEIGHT = 40;
 const CHARACTER = [7, 17]; // They are its width and height.
 const wipes = new WeakMap(); // by file. A picture that the page holds outlives ComfyUI's temp folder.

@@ -27,6 +27,7 @@ from ...runtime.sampling.plan import with_method
 from ..console import Row, print_targets, say
 from ..demo import architectures
 from ..demo.sampling import loaded, sample, temporary_folders
+from ..demo.standins.pixel_models import pixel_model
 from .stopwatch import Sampling, sampling_of, speedups
 
 STEPS = 12
@@ -58,10 +59,14 @@ def _planning_row() -> Row:
     return ["Any", name, "", f"{planning:.2f} s", f"under {MOST_PLANNING_SECONDS:g} s", met]
 
 
-def _real_size_row(name: str, network: torch.nn.Module, shape: tuple[int, ...]) -> Row:
-    """Times all of Speed Up's own work for a picture, beside a model that takes next to none."""
-    model, latent, seconds = loaded(network), torch.zeros(shape), []
-    model.set_model_unet_function_wrapper(lambda _, call: call["input"] * (1 - call["timestep"]))
+def _gaussian_noise(x: torch.Tensor, sigma: torch.Tensor, _: object) -> torch.Tensor:
+    """It is exact for pictures whose values have a mean of 1 and a variance of 1."""
+    return (x - 1) * float(sigma[0] / (1 + sigma[0] ** 2))
+
+
+def _real_size_row(name: str, shape: tuple[int, ...]) -> Row:
+    """Times a fast picture less a plain one, on a model that takes next to no time."""
+    model, latent, seconds = pixel_model(_gaussian_noise, "flow"), torch.zeros(shape), []
     decoder = SimpleNamespace(decode=lambda x: x[:, :3].movedim(1, -1).sigmoid())
     with temporary_folders():
         sped_up = SpeedUp.execute(model, cast(Any, decoder))[0]
@@ -69,15 +74,10 @@ def _real_size_row(name: str, network: torch.nn.Module, shape: tuple[int, ...]) 
             started = time.perf_counter()
             sample(each, latent, REAL_STEPS, seed=seed)
             seconds.append(time.perf_counter() - started)
-    own, variant = seconds[-1] - seconds[-2], f"Speed Up's own time in {REAL_STEPS} steps"
-    return [
-        name,
-        variant,
-        "",
-        f"{own:.2f} s",
-        f"under {MOST_OWN_SECONDS:g} s",
-        own < MOST_OWN_SECONDS,
-    ]
+    run, own = journal.current_runs()[-1], seconds[-1] - seconds[-2]
+    calls, target = f"{run['calls_reused']} steps skipped", f"under {MOST_OWN_SECONDS:g} s"
+    met = run["calls_reused"] > 0 and own < MOST_OWN_SECONDS
+    return [name, f"Speed Up's own time in {REAL_STEPS} steps", calls, f"{own:.2f} s", target, met]
 
 
 def _variants(model: Any, latent: torch.Tensor) -> dict[str, Any]:
@@ -145,9 +145,8 @@ def run_benchmark(rounds: int, width: int | None, pixels: int | None) -> bool:
         for name, run in runs.items():
             rows.append([family, *_row(name, measured[name], run)])
     rows.append(_planning_row())
-    flux, wan = architectures.flux(double=1, single=1), architectures.wan()
-    rows.append(_real_size_row("FLUX's latent at 1024 px", flux, (1, 16, 128, 128)))
-    rows.append(_real_size_row("Wan's latent at 480p", wan, (1, 16, 21, 60, 104)))
+    rows.append(_real_size_row("FLUX's latent at 1024 px", (1, 16, 128, 128)))
+    rows.append(_real_size_row("Wan's latent at 480p", (1, 16, 21, 60, 104)))
     return print_targets(
         ["Model", "Variant", "Blocks run", "Measured", "Target", "Met"],
         rows,

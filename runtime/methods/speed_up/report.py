@@ -143,7 +143,7 @@ def _work(outcome: Outcome, real: int, count: int) -> Note:
         text += f" for your picture, since a try with {extra} was not close enough"
     elif extra:
         text += f", plus {extra} on a separate picture to check whether fewer would do"
-    if real + extra != count:
+    if real + extra != count and not outcome.causes:  # Another cache may have saved the work.
         text += f". That is {_against_plain(count / max(real + extra, 1))}"
     return Note(f"{text}.")
 

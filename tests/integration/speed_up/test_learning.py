@@ -338,6 +338,7 @@ def test_beside_an_unknown_cache_it_claims_no_fidelity_and_says_why(settled):
     found = report(sped_up(model))
     assert "another node skips part of the model's work" in found["warnings"][-1]
     assert found["estimate"] is None and stored(settled).recent == before.recent
+    assert "than without Speed Up" not in found["message"]
 
 
 def test_runs_that_start_over_are_not_paid_for_again_and_again(settled):
